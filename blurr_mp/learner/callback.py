@@ -26,8 +26,9 @@ from ..local.engine import LocalEngine
 from ..mesh.world import check_layout, launched_ranks
 from ..model.devices import CPU, DeviceLike, parse_device
 from ..model.hf_internals import core_of
-from ..model.maps import DeviceMap
+from ..model.maps import DeviceMap, read_map
 from ..model.placing import forget_placement
+from ..model.structure import read_structure
 from ..planning.options import Options
 from ..planning.report import Report
 from ..planning.search import Choices
@@ -78,7 +79,10 @@ class ModelParallelCallback(Callback):
         elif not isinstance(earlier, ModelParallelWrapper):
             learn.model = ModelParallelWrapper(earlier, self._device_map, self._loss_device, _as_asked=True)
         elif self._device_map is not None or self._loss_device is not None:
-            move_state(learn.opt, to_host=True)
+            read_map(
+                core_of(earlier), read_structure(earlier), "auto" if self._device_map is None else self._device_map
+            )
+            move_state(learn.opt, to_host=True)  # Only now that the map is known to be good.
             earlier._split(self._device_map, self._loss_device or earlier._loss_device)
         self._driver = self._driver if learn.model._ranks else None
         self._driver_for(learn)

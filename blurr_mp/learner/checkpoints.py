@@ -35,15 +35,20 @@ FORMAT = 1
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary file that takes the place of `path` once it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
         yield (partial := Path(folder, path.name))
-        commit(partial, path)
+        commit({partial: path})
 
 
-def commit(partial: Path, path: Path) -> None:
-    with partial.open("rb+") as file:
-        os.fsync(file.fileno())
-    partial.replace(path)
+def commit(moves: dict[Path, Path]) -> None:
+    """Rename each file to its place, once all are on disk."""
+    for partial in moves:
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+    for partial, path in moves.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.replace(path)
 
 
 def _plain(value: Any) -> Any:
@@ -109,6 +114,20 @@ def save_checkpoint(learn: Learner, engine: Engine, file: Any, with_opt: bool) -
     engine.write_whole(held, file.parent if isinstance(file, Path) else None, write)
 
 # %% ../../nbs/learner/checkpoints.ipynb #d725ddae
+def _holds(mapping: Any, kind: type) -> bool:
+    return isinstance(mapping, dict) and all(isinstance(value, kind) for value in mapping.values())
+
+
+def _is_complete(content: dict[str, Any]) -> bool:
+    match content:
+        case {
+            "opt": {"kind": str(), "state": state, "hypers": list()},
+            "random": {"cpu": _, "devices": _, "shuffle": _},
+        }:
+            return _holds(state, dict) and _holds(content.get("model"), Tensor)
+    return "opt" not in content and _holds(content.get("model"), Tensor)
+
+
 def _read(file: Any) -> dict[str, Any]:
     """The file's content in the current format. A stock fastai checkpoint gives its weights."""
     scalar = np.float64(0).__reduce__()[0]  # fastai's own checkpoints hold these types.
@@ -123,9 +142,10 @@ def _read(file: Any) -> dict[str, Any]:
     if isinstance(content, dict) and "blurr_mp" in content:
         if content["blurr_mp"] != FORMAT:
             raise ValueError(f"{file} has format {content['blurr_mp']}, from a newer blurr_mp. Upgrade to load it.")
-        return content
+        if _is_complete(content):
+            return content
     weights = content["model"] if isinstance(content, dict) and content.keys() == {"model", "opt"} else content
-    if not isinstance(weights, dict) or not all(isinstance(value, Tensor) for value in weights.values()):
+    if not _holds(weights, Tensor):
         raise ValueError(f"{file} is not a checkpoint of a model. Nothing was loaded.")
     return {"model": {k.removeprefix("hf_model.").removeprefix("base_model.model."): v for k, v in weights.items()}}
 

@@ -24,6 +24,7 @@ from fastcore.basics import noop
 from fastcore.xtras import join_path_file
 from torch import nn
 
+from ..data.batches import find_tokenizer
 from ..engine.base import Engine
 from . import exactness
 from .checkpoints import load_checkpoint, save_checkpoint
@@ -31,9 +32,9 @@ from .exporting import export_learner
 from .fastai_internals import aim_loaders, backward_and_step, forget_batch, stock
 from .longest import largest_sizes
 from .losses import LMLoss, TokenTotals, UnbuiltLogits
-from .optimizer import offloaded_step
+from .optimizer import step_optimizer
 from .precision import adapt_callbacks, mixed_precision
-from .predictions import padded_predictions
+from .predictions import generated_prediction, padded_predictions
 from .preparation import Planner
 from .ranks import announce_quietly, check_callbacks, whole_tensor_norms
 from ..model.hf_internals import is_causal
@@ -118,8 +119,16 @@ class Driver:
     def fit(self) -> None:
         self.planner.planned = None
         self.engine.abandon_step()  # Zeroed gradients would keep frozen weights decaying, and leftovers would count.
-        with self._failing_cleanly():
-            stock(self.learn, "fit")()
+        try:
+            with self._failing_cleanly():
+                stock(self.learn, "fit")()
+        except _CANCELS:
+            raise
+        except BaseException:
+            for cb in self.learn.cbs:
+                if isinstance(cb, LRFinder) and not self.engine.has_peers:
+                    cb.after_fit()  # Or the weights would stay as the search's huge steps left them.
+            raise
 
     def one_batch(self, index: int, batch: Any) -> None:
         with self._failing_cleanly():
@@ -131,10 +140,14 @@ class Driver:
         return (*map_tensors(lambda t: t.to(first), batch[:inputs]), *map_tensors(lambda t: t.to(last), batch[inputs:]))
 
     def place_loss(self) -> None:
-        if isinstance(loss := self.learn.loss_func, nn.Module | BaseLoss):
-            loss.to(self.engine.loss_device)
-        elif isinstance(loss, partial):
-            loss.keywords.update(map_tensors(lambda tensor: tensor.to(self.engine.loss_device), loss.keywords))
+        """Move the loss's weights, also those that it keeps as plain attributes, as fastai's focal loss does."""
+        loss, device = self.learn.loss_func, self.engine.loss_device
+        loss = loss.func if isinstance(loss, BaseLoss) else loss
+        owners = loss.to(device).modules() if isinstance(loss, nn.Module) else [loss]
+        for owner in owners:
+            held = owner.keywords if isinstance(owner, partial) else getattr(owner, "__dict__", {})
+            for name in [name for name, value in held.items() if isinstance(value, torch.Tensor)]:
+                held[name] = held[name].to(device)
 
     def compute_batch(self) -> None:
         learn, engine, planner = self.learn, self.engine, self.planner
@@ -182,7 +195,7 @@ class Driver:
 
     def step(self) -> None:
         with uninterrupted(), whole_tensor_norms(opt := self.learn.opt, self.engine):
-            offloaded_step(opt) if self.engine.offloads else opt.step()
+            step_optimizer(opt, self.engine.offloads)
 
     @contextmanager
     def reconciling_types(self) -> Iterator[None]:
@@ -194,6 +207,14 @@ class Driver:
 
     def get_preds(self, *args: Any, **kwargs: Any) -> Any:
         return self.engine.agree(padded_predictions(stock(self.learn, "get_preds"), *args, **kwargs))
+
+    def predict(self, item: Any, rm_type_tfms: Any = None, with_input: bool = False) -> Any:
+        learn, engine = self.learn, self.engine
+        if not (engine.core.config.is_encoder_decoder and engine.structure.per_token and find_tokenizer(learn.dls)):
+            return stock(learn, "predict")(item, rm_type_tfms, with_input)
+        with self.reconciling_types():
+            prediction = generated_prediction(learn, learn.dls.test_dl([item], rm_type_tfms=rm_type_tfms))
+        return prediction if with_input else prediction[1:]
 
     def to_detach(self, batch: Any, cpu: bool = True, gather: bool = True) -> Any:
         return to_detach(batch, cpu, gather=False)  # Every process has the whole batch already.

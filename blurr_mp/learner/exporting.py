@@ -16,6 +16,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
+from fastai.data.core import DataLoaders
+from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from torch import Tensor, nn
 
@@ -46,9 +48,7 @@ def save_folder(learn: Learner, engine: Engine, folder: Path) -> None:
                 tokenizer.save_pretrained(made)
             fresh = {file.relative_to(made) for file in made.rglob("*") if file.is_file()}
             target = folder if folder.exists() else Path(scratch, "whole")
-            for name in sorted(fresh):
-                (target / name).parent.mkdir(parents=True, exist_ok=True)
-                commit(made / name, target / name)
+            commit({made / name: target / name for name in sorted(fresh)})
             if target != folder:
                 target.rename(folder)
             for stale in folder.glob("model*.safetensors*") if not prefix else ():
@@ -86,6 +86,13 @@ def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, earlier)
 
 
+def _without_rows(dls: DataLoaders) -> DataLoaders:
+    """Loaders that are not fastai's have no transforms to keep."""
+    if all(isinstance(loader, DataLoader) for loader in dls.loaders):
+        return dls.new_empty()
+    return DataLoaders(DataLoader([]), DataLoader([]), path=dls.path)
+
+
 def export_learner(learn: Learner, engine: Engine, file: Any) -> None:
     """Pickle `learn` without its data and optimizer, and leave it as it was."""
     if engine.has_peers:
@@ -97,7 +104,7 @@ def export_learner(learn: Learner, engine: Engine, file: Any) -> None:
     pickler = ModuleType("pickler")
     vars(pickler).update(Pickler=_Pickler, dump=pickle.dump)
     with ExitStack() as stack:
-        stack.enter_context(_swapped(learn, "dls", learn.dls.new_empty()))
+        stack.enter_context(_swapped(learn, "dls", _without_rows(learn.dls)))
         stack.enter_context(_swapped(learn, "opt", None))
         target = stack.enter_context(replacing(file)) if isinstance(file, Path) else file
         torch.save(learn, target, pickle_module=pickler, pickle_protocol=5)

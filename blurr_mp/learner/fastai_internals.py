@@ -24,7 +24,7 @@ OVERRIDES = {
     "_do_one_batch": "compute_batch",
     "_backward": "backward",
     "_step": "step",
-    **{name: name for name in ("one_batch", "get_preds", "to_detach", "save", "load", "export")},
+    **{name: name for name in ("one_batch", "get_preds", "predict", "to_detach", "save", "load", "export")},
 }
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from fastai.optimizer import Optimizer, average_grad, average_sqr_grad
+from fastai.optimizer import Lookahead, Optimizer, average_grad, average_sqr_grad
 from torch import Tensor
 from torch.optim.adamw import adamw
 
@@ -65,6 +65,9 @@ class FusedAdamW(Optimizer):
 # %% ../../nbs/learner/optimizer.ipynb #f7871683
 def optimizer_cost(opt: Any) -> OptimizerCost:
     """The memory that `opt` needs. One that is not known is taken to be like Adam."""
+    if isinstance(opt, Lookahead):
+        inner = optimizer_cost(opt.opt)
+        return inner._replace(states=inner.states + 1)
     bare = bare_optimizer(opt)
     if isinstance(bare, FusedAdamW):
         return OPTIMIZERS["fused_adamw"]
@@ -124,3 +127,22 @@ def offloaded_step(opt: Any) -> None:
     finally:
         for param, grad in grads.items():
             param.grad = grad
+
+
+def step_optimizer(opt: Any, offloads: bool) -> None:
+    """One step. `Lookahead`'s slow weights join the other state, so that they too are moved, offloaded and saved."""
+    if not isinstance(opt, Lookahead):
+        return offloaded_step(opt) if offloads else opt.step()
+    states, params = optimizer_state(opt), [param for group in opt.param_lists for param in group]
+    fresh = [param for param in params if param.grad is not None and "slow_weight" not in states.get(param, {})]
+    copies = {param: param.detach().to(CPU if offloads else param.device, copy=True) for param in fresh}
+    step_optimizer(opt.opt, offloads)  # Before the state gets a key, which PyTorch takes to mean that it is set up.
+    for param, copy in copies.items():
+        states.setdefault(param, {})["slow_weight"] = copy
+    followed = {param: states[param] for param in params if "slow_weight" in states.get(param, {})}
+    opt.count = 1 + max((state.get("slow_count", 0) for state in followed.values()), default=0)
+    for param, state in followed.items():
+        state["slow_count"] = opt.count
+        if opt.count % opt.k == 0:
+            fast, slow = local_part(param.detach()), local_part(state["slow_weight"])
+            slow.copy_(fast.copy_(slow.to(fast.device).lerp(fast, opt.alpha)))

@@ -88,7 +88,7 @@ def adapt_callbacks(learn: Learner) -> None:
             raise ValueError("to_non_native_fp16() needs all weights on one device. Use to_fp16() or to_bf16().")
         for ours in (MixedPrecision, GradientClip):
             if type(cb) is ours.__base__:
-                cb.__class__ = ours
+                object.__setattr__(cb, "__class__", ours)  # fastai's own setter would warn of shadowing.
 
 
 def mixed_precision(learn: Learner) -> Any:

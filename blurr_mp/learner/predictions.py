@@ -5,7 +5,9 @@
 # %% ../../nbs/learner/predictions.ipynb #a84dca74
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +15,11 @@ import torch.nn.functional as F
 from fastai.callback.core import Callback, GatherPredsCallback
 from fastai.learner import Learner
 from fastcore.foundation import L
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..data.batches import find_tokenizer
 from ..model.hf_internals import IGNORED, core_of
+from ..step.batches import plain
 
 # %% auto #0
 __all__ = []
@@ -72,6 +75,29 @@ def padded_predictions(get_preds: Callable[..., Any], *args: Any, cbs: Any = Non
     return tuple(value.columns if isinstance(value, _Rows) else value for value in found)
 
 # %% ../../nbs/learner/predictions.ipynb #57aa6202
+NEW_TOKENS = 50  # Unless the caller gives a length
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
+def generated_prediction(learn: Learner, dl: Any) -> tuple[str, str, Tensor, Tensor]:
+    """For the one row of `dl`: its text, an encoder-decoder's answer, the answer's tokens and their probabilities."""
+    inputs, decode = plain(dl.one_batch()[0]), partial(learn.dls.hf_tokenizer.decode, skip_special_tokens=True)
+    with _evaluating(core_of(learn.model)):
+        tokens = learn.model.generate(**inputs, max_new_tokens=NEW_TOKENS, return_dict_in_generate=False)[:1].cpu()
+        logits = learn.model(inputs | {"decoder_input_ids": tokens[:, :-1]})
+    return decode(inputs["input_ids"][0]), decode(tokens[0, 1:]), tokens[0, 1:], logits[0].float().softmax(-1).cpu()
+
+
 def generate_texts(learn: Learner, texts: str | Sequence[str], tokenizer: Any, options: dict[str, Any]) -> list[str]:
     core, tokenizer = core_of(learn.model), tokenizer or find_tokenizer(learn.dls)
     if not core.can_generate():
@@ -79,16 +105,15 @@ def generate_texts(learn: Learner, texts: str | Sequence[str], tokenizer: Any, o
     if tokenizer is None:
         raise ValueError("These DataLoaders have no tokenizer. Pass hf_tokenizer=, or use learn.model.generate.")
     if not {"max_new_tokens", "max_length", "generation_config"} & options.keys():
-        options = {"max_new_tokens": 50} | options
+        options = {"max_new_tokens": NEW_TOKENS} | options
     pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     side = "right" if core.config.is_encoder_decoder else "left"
     start = [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
     rows = [
         torch.tensor(tokenizer(text)["input_ids"] or start) for text in ([texts] if isinstance(texts, str) else texts)
     ]
-    size, was_training, generated = getattr(learn.dls.train, "bs", None) or 8, core.training, []
-    core.eval()
-    try:
+    size, generated = getattr(learn.dls.train, "bs", None) or 8, []
+    with _evaluating(core):
         for first in range(0, len(rows), size):
             ids, mask = (
                 torch.nn.utils.rnn.pad_sequence(batch, batch_first=True, padding_value=fill, padding_side=side)
@@ -97,6 +122,4 @@ def generate_texts(learn: Learner, texts: str | Sequence[str], tokenizer: Any, o
             )
             output = learn.model.generate(input_ids=ids, attention_mask=mask, **{"pad_token_id": pad_id} | options)
             generated += tokenizer.batch_decode(getattr(output, "sequences", output), skip_special_tokens=True)
-    finally:
-        core.train(was_training)
     return generated
