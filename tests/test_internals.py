@@ -1,0 +1,106 @@
+"""Each private name of another library that we use is still there, in the form that we expect."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from fastai.data.core import DataLoaders
+from fastai.data.load import DataLoader
+from fastai.learner import Learner
+from torch import nn
+from torch.utils import _python_dispatch, _pytree
+from zoo import tiny
+
+import blurr_mp
+from blurr_mp.learner.fastai_internals import OVERRIDES
+from blurr_mp.model import hf_internals
+
+# For each method of `Learner`: its parameters, and a method that must call it.
+LEARNER = {
+    "_call_one": ("event_name", "__call__"),
+    "_do_fit": ("", "fit"),
+    "_set_device": ("b", "one_batch"),
+    "_do_one_batch": ("", "one_batch"),
+    "_do_grad_opt": ("", "_do_one_batch"),
+    "_backward": ("", "_do_grad_opt"),
+    "_step": ("", "_do_grad_opt"),
+    "_end_cleanup": ("", "fit"),
+}
+
+
+def node():
+    return (torch.ones(1, requires_grad=True) * 2).grad_fn
+
+
+def hook_table(register, table):
+    owner = nn.Linear(1, 1) if hasattr(nn.Module, register) else nn.Parameter(torch.ones(1))
+    getattr(owner, register)(print)
+    return list(getattr(owner, table).values()) == [print]
+
+
+def renumbers():
+    (made := node())._set_sequence_nr(7)
+    return made._sequence_nr() == 7
+
+
+def has_local_tensor():
+    from torch.distributed.tensor import DTensor
+
+    return "_local_tensor" in DTensor.__slots__
+
+
+PROBES = {
+    "_device": lambda: DataLoaders(DataLoader([]), device="cpu")._device == "cpu",
+    "_no_split_modules": lambda: "GPT2Block" in tiny("gpt2")._no_split_modules,
+    "_attn_implementation": lambda: tiny("gpt2").config._attn_implementation == "sdpa",
+    "_experts_implementation": lambda: tiny("mixtral").config._experts_implementation == "eager",
+    "_hf_hook": lambda: "_hf_hook" in vars(add_hook_to_module(nn.Linear(1, 1), AlignDevicesHook())),
+    "_python_dispatch": lambda: hasattr(_python_dispatch.TorchDispatchMode, "__torch_dispatch__"),
+    "_pytree": lambda: _pytree.tree_leaves(_pytree.tree_map_only(int, str, {"a": [1]})) == ["1"],
+    "_C": lambda: hasattr(torch._C, "DisableTorchFunctionSubclass"),
+    "_autograd": lambda: hasattr(torch._C, "_autograd"),
+    "_get_sequence_nr": lambda: torch._C._autograd._get_sequence_nr() == node()._sequence_nr(),
+    "_sequence_nr": lambda: node()._sequence_nr() < node()._sequence_nr(),
+    "_set_sequence_nr": renumbers,
+    "_schema": lambda: torch.ops.aten.add_.Tensor._schema.is_mutable,
+    "_local_tensor": has_local_tensor,
+    "_get_default_store": lambda: callable(torch.distributed.distributed_c10d._get_default_store),
+    "_forward_hooks": lambda: hook_table("register_forward_hook", "_forward_hooks"),
+    "_forward_pre_hooks": lambda: hook_table("register_forward_pre_hook", "_forward_pre_hooks"),
+    "_backward_pre_hooks": lambda: hook_table("register_full_backward_pre_hook", "_backward_pre_hooks"),
+    "_backward_hooks": lambda: all(
+        hook_table(f"register_{h}", "_backward_hooks") for h in ("full_backward_hook", "hook")
+    ),
+    "_post_accumulate_grad_hooks": lambda: hook_table(
+        "register_post_accumulate_grad_hook", "_post_accumulate_grad_hooks"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LEARNER)
+def test_learner_method(name):
+    parameters, caller = LEARNER[name]
+    assert list(inspect.signature(getattr(Learner, name)).parameters) == ["self", *parameters.split()]
+    assert f"self.{name}" in inspect.getsource(getattr(Learner, caller))
+
+
+@pytest.mark.parametrize("name", PROBES)
+def test_private_name(name):
+    assert PROBES[name]()
+
+
+def test_transformers_knows_the_kernels_that_a_dry_run_chooses():
+    model = tiny("mixtral")
+    hf_internals.use_dense_experts(model)
+    assert model.get_correct_experts_implementation(model.config._experts_implementation) == "grouped_mm"
+
+
+def test_every_private_name_in_use_is_checked():
+    used = set(OVERRIDES)
+    for file in Path(blurr_mp.__file__).parent.rglob("*_internals.py"):
+        for found in ast.walk(ast.parse(file.read_text())):
+            used.add(found.attr if isinstance(found, ast.Attribute) else found.name if type(found) is ast.alias else "")
+    assert {name for name in used if name.startswith("_") and not name.endswith("__")} <= {*LEARNER, *PROBES}
