@@ -97,7 +97,7 @@ class ModelParallelCallback(Callback):
         return self._driver
 
     def _engine_for(self, model: ModelParallelWrapper) -> Engine:
-        core, marker = core_of(model), vars(self).pop("_marker", None)
+        core, marker = core_of(model), self.__dict__.pop("_marker", None)
         if marker is not None:  # Just unpickled: `load_learner(cpu=False)` has put the marker on an accelerator.
             forget_placement(core)
             model._loss_device = None
@@ -119,7 +119,7 @@ class ModelParallelCallback(Callback):
         if state["format"] != EXPORT_FORMAT:
             raise ValueError(f"This Learner has format {state['format']}, from a newer blurr_mp. Upgrade to load it.")
         ModelParallelCallback.__init__(self, **state["options"])
-        vars(self).update(learn=state["learn"], _marker=state["marker"])
+        self.__dict__.update(learn=state["learn"], _marker=state["marker"])
 
     @property
     def plan(self) -> Report | None:

@@ -28,7 +28,7 @@ __all__ = []
 
 # %% ../../nbs/learner/exactness.ipynb #6f1c768f
 _BY_ELEMENT = (nn.BCEWithLogitsLoss, nn.BCELoss, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, losses.FocalLoss)
-_FUNCTIONS = {
+_FUNCTIONS: dict[Any, Any] = {
     F.cross_entropy: nn.CrossEntropyLoss,
     F.mse_loss: nn.MSELoss,
     F.l1_loss: nn.L1Loss,

@@ -100,7 +100,8 @@ def _chunks(params: list[Tensor]) -> Iterator[list[Tensor]]:
     """Runs of parameters on one device, none larger in all than that device's largest."""
     for device in dict.fromkeys(param.device for param in params):
         own = [param for param in params if param.device == device]
-        chunk, room = [], (largest := max(param.nbytes for param in own))
+        chunk: list[Tensor] = []
+        room = largest = max(param.nbytes for param in own)
         for param in own:
             if param.nbytes > room:
                 yield chunk
@@ -132,7 +133,8 @@ def offloaded_step(opt: Any) -> None:
 def step_optimizer(opt: Any, offloads: bool) -> None:
     """One step. `Lookahead`'s slow weights join the other state, so that they too are moved, offloaded and saved."""
     if not isinstance(opt, Lookahead):
-        return offloaded_step(opt) if offloads else opt.step()
+        offloaded_step(opt) if offloads else opt.step()
+        return
     states, params = optimizer_state(opt), [param for group in opt.param_lists for param in group]
     fresh = [param for param in params if param.grad is not None and "slow_weight" not in states.get(param, {})]
     copies = {param: param.detach().to(CPU if offloads else param.device, copy=True) for param in fresh}

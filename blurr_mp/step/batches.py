@@ -36,7 +36,8 @@ class Batch:
     @property
     def sizes(self) -> Sizes:
         decoder = self.inputs.get("decoder_input_ids")
-        return Sizes(*_tokens(self.inputs).shape[:2], 0 if decoder is None else decoder.shape[1])
+        rows, length = _tokens(self.inputs).shape[:2]
+        return Sizes(rows, length, 0 if decoder is None else decoder.shape[1])
 
     @property
     def padded(self) -> bool:
