@@ -157,7 +157,8 @@ def _one_line(error: Exception) -> str:
     if type(error).__name__ in ("OutOfMemoryError", "MemoryError") or "can't allocate memory" in message:
         lines = str(error).splitlines()
         summary = " ".join(lines if len(lines) < 3 else [lines[0], lines[-1]])  # Between them is the plan's table.
-        return f"Out of memory. {summary} Lower --bs or --max-length, or use more devices."
+        hint = "" if "weights" in summary else " A lower --bs or --max-length needs less."
+        return f"Out of memory. {summary}{hint}"
     if isinstance(error, ValueError | OSError) and message:
         return message
     return f"{type(error).__name__}: {message} (--debug shows where)"

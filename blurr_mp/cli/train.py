@@ -133,6 +133,7 @@ def _log_row(cells: list[Any]) -> None:
 def _fit(learn: Learner, epochs: int) -> None:
     if not sys.stdout.isatty():  # A progress bar would fill a log file with its redrawing.
         learn.remove_cbs(ProgressCallback).logger = _log_row
+        _log_row(["epoch", "train_loss", "valid_loss", *(metric.name for metric in learn.metrics), "time"])
     learn.fit_one_cycle(epochs)
 
 
@@ -186,6 +187,8 @@ def train(args: Namespace) -> None:
     set_seed(args.seed)
     with _quiet_libraries():
         learn = _make_learner(args)
+        for device in learn.model.device_map.keys() - {"cpu"}:
+            torch.accelerator.reset_peak_memory_stats(device)
         before = _held_out_loss(learn)
         _fit(learn, args.epochs)
         after = learn.recorder.values[-1][1] if before is not None else None
