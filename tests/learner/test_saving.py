@@ -16,11 +16,12 @@ from fastai.learner import load_learner
 from fastai.losses import CrossEntropyLossFlat
 from hardware import use_devices, vgpu
 from oracle import assert_same, devices_of, learner, weights
-from room import allocated, leave_room
+from room import leave_room
 from texts import TEXTS, task_model, text_learner, word_tokenizer
 from zoo import batches, tiny
 
 from blurr_mp.all import FusedAdamW, ModelParallelCallback, get_hf_objects
+from blurr_mp.local.parallelize import split_model
 
 TORCH_ADAMW = partial(optimizers.OptimWrapper, opt=torch.optim.AdamW, eps=1e-5)
 
@@ -206,21 +207,17 @@ def test_loading_onto_devices_that_are_each_too_small(saved, asked):
     assert len(devices_of(loaded)) == 2
 
 
-@pytest.mark.virtual
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_loading_onto_stages_keeps_no_copy_on_the_host(monkeypatch):
-    def on_host():
-        """The process's own memory, less that of the virtual devices. Mapped files do not count."""
-        return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024 - sum(allocated())
+def test_weights_wait_for_their_devices_in_the_mapped_file(monkeypatch):
+    def watched(model, *args):
+        lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(".safetensors")]
+        spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+        mapped.extend(any(param.data_ptr() in span for span in spans) for param in model.parameters())
+        split_model(model, *args)
 
-    def watched(*args, **kwargs):
-        levels.append(on_host())
-        return move(*args, **kwargs)
-
-    model = tiny("llama", num_hidden_layers=12, hidden_size=256, intermediate_size=2048)
-    model.bfloat16().save_pretrained("folder")
+    tiny("llama").bfloat16().save_pretrained("folder")
     word_tokenizer().save_pretrained("folder")
-    levels, move = [on_host()], torch.Tensor.to
-    monkeypatch.setattr(torch.Tensor, "to", watched)
-    loaded = get_hf_objects("folder", hf.AutoModelForCausalLM, model_kwargs={"device_map": "auto"})[3]
-    assert max(levels) - levels[0] < 0.25 * sum(param.nbytes for param in loaded.parameters())
+    mapped = []
+    monkeypatch.setattr("blurr_mp.learner.factory.split_model", watched)
+    get_hf_objects("folder", hf.AutoModelForCausalLM, model_kwargs={"device_map": "auto"})
+    assert set(mapped) == {True}
