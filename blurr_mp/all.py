@@ -11,6 +11,7 @@ from .learner.callback import ModelParallelCallback
 from .learner.factory import get_hf_objects, hf_learner
 from .learner.losses import LMLoss, TokenAccuracy, TokenPerplexity
 from .learner.optimizer import FusedAdamW
+from .learner.plans import Plan, plan_training
 from .learner.splitter import hf_splitter
 from .learner.wrapper import ModelParallelWrapper
 from .local.parallelize import deparallelize, parallelize
@@ -18,7 +19,7 @@ from .local.parallelize import deparallelize, parallelize
 # %% auto #0
 __all__ = ['ModelParallelCallback', 'ModelParallelWrapper', 'parallelize', 'deparallelize', 'hf_splitter', 'LMLoss',
            'TokenAccuracy', 'TokenPerplexity', 'FusedAdamW', 'get_hf_objects', 'HFTextBlock', 'HFDataLoaders',
-           'hf_learner']
+           'hf_learner', 'plan_training', 'Plan']
 
 # %% ../nbs/all.ipynb #14555db7
 _all_ = [
@@ -35,4 +36,6 @@ _all_ = [
     "HFTextBlock",
     "HFDataLoaders",
     "hf_learner",
+    "plan_training",
+    "Plan",
 ]

@@ -18,6 +18,7 @@ from ..model.structure import Structure, read_structure
 from ..planning.job import Job, nominal_speed
 from ..planning.options import Options
 from ..planning.report import Report
+from ..planning.segments import Costs
 from ..step.batches import Batch, Cutting, ignores_padding, row_lengths
 from ..step.objectives import Objective
 
@@ -26,7 +27,6 @@ __all__ = []
 
 # %% ../../nbs/engine/base.ipynb #089ee8a4
 T = TypeVar("T")
-CPU_PART_OVERHEAD = 32  # What one more micro-batch costs on a CPU, in tokens.
 REMEDIES = (
     "Raise headroom or micro_batches, set checkpointing=True or offload_optimizer=True, shorten the rows, or lower "
     "the batch size."
@@ -96,6 +96,13 @@ class Engine(ABC):
 
     def whole_model(self) -> Any:
         return self.core
+
+    def part_overhead(self, costs: Costs) -> int:
+        """What one more micro-batch costs, in tokens."""
+        if self.devices[0].type == "cpu":
+            return 32
+        first, further, host = costs.seconds_by_rows
+        return int(max(first - further, host) / max(further, 1e-12) * sum(costs.job.sizes[1:]))
 
     def cut(self, batch: Batch, cutting: Cutting, needs_padding: bool) -> list[list[Batch]]:
         """Each replica's parts. Padding stays where someone will look at its logits."""

@@ -15,17 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.base import CPU_PART_OVERHEAD, REMEDIES, Engine, Request, Result
+from ..engine.base import REMEDIES, Engine, Request, Result
 from .parallelize import split_model
 from .pipeline import LOSS, Flight, Route, carry_out
-from ..model.devices import CPU, format_bytes, room_on
+from ..model.devices import format_bytes, room_on
 from ..model.maps import Placement
 from ..model.placing import current_placement, is_fixed, place
 from ..model.structure import logits_of, named_tensors, read_structure
 from ..planning.options import Options
 from ..planning.report import plot_timeline, spans
 from ..planning.schedule import Action, Style, forward_schedule, training_schedule
-from ..planning.search import Candidate, Choices, Search
+from ..planning.search import Candidate, Choices
 from ..planning.segments import Costs, Segment
 from ..planning.single import plan_process
 from ..step.batches import Batch, Cutting, join_rows
@@ -116,8 +116,7 @@ class LocalEngine(Engine):
         self.plan, self.report, self.offloads = best, report, best.offload
         self.cutting = Cutting(best.parts)
         if len(self.route.devices) == 1 and choices.parts is None and job.padded:
-            overhead = CPU_PART_OVERHEAD if devices[0] == CPU else Search(costs, [0], choices).part_overhead()
-            self.cutting = Cutting(best.parts, overhead)
+            self.cutting = Cutting(best.parts, self.part_overhead(costs))
 
     def segments(self) -> list[Segment]:
         """The planned costs, or equal ones where there is no plan. A loss outside the map costs nothing."""

@@ -97,7 +97,7 @@ class Flight:
         if tensor.grad_fn is None:
             born: int | None = self._born.get(tensor)
             return born
-        return max(bisect_right(self._first_nodes, node_number(tensor)) - 1, 0)
+        return max(bisect_right(self._first_nodes, node_number(tensor.grad_fn)) - 1, 0)
 
     def send(self, segment: int) -> None:
         map_tensors(lambda tensor: self._carry(tensor, segment), self._waiting)

@@ -9,7 +9,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .hf_internals import use_dense_experts, use_standard_attention
-from .torch_internals import TorchDispatchMode, hook_tables, map_tensors
+from .torch_internals import TorchDispatchMode, hook_tables, map_tensors, mutates
 
 # %% auto #0
 __all__ = []
@@ -138,8 +138,19 @@ class LikeAnAccelerator(TorchFunctionMode):
         return _FusedAttention.apply(query, key, value, attn_mask, self.book)
 
 
-class _AnswerNo(TorchDispatchMode):
-    """A question about data, such as "is any value infinite?", gets the answer zero."""
+def _frozen(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+class _WithoutData(TorchDispatchMode):
+    """Answers a question about data, such as "is any value infinite?", with zero.
+
+    Most shape functions are written in Python and are slow, so each is asked once.
+    """
+
+    layouts: ClassVar[dict[Any, Any]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.data_dependent_output in func.tags and args[0].is_meta:
@@ -149,11 +160,19 @@ class _AnswerNo(TorchDispatchMode):
             return tuple(args[0].new_empty(1) for _ in range(3))
         if func is torch.ops.aten.index.Tensor and (mask := args[1][0]) is not None and mask.dtype == torch.bool:
             return args[0].new_empty(len(mask), *args[0].shape[mask.dim() :])
-        return func(*args, **(kwargs or {}))
+        if not (args and isinstance(args[0], Tensor) and args[0].is_meta) or func.is_view or "view" in func.__name__:
+            return func(*args, **(kwargs or {}))
+        key = func, _frozen(args), _frozen(list((kwargs or {}).items()))
+        if (known := self.layouts.get(key)) is None:
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, Tensor) and result.is_meta and not mutates(func) and len(self.layouts) < 50_000:
+                self.layouts[key] = result.shape, result.stride(), result.dtype
+            return result
+        return torch.empty_strided(known[0], known[1], dtype=known[2], device="meta")
 
 
 @contextmanager
 def dry(accelerator: LikeAnAccelerator) -> Iterator[None]:
     """The context for running a skeleton. It leaves the random state alone."""
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), _AnswerNo(), accelerator:
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), _WithoutData(), accelerator:
         yield

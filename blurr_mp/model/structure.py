@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .dry_run import LikeAnAccelerator, blank_inputs, dry, skeleton
 from .hf_internals import attention_name, block_class_names, core_of
-from .torch_internals import map_tensors
+from .torch_internals import map_tensors, tensors_in
 
 # %% auto #0
 __all__ = []
@@ -178,8 +178,12 @@ def _watch_calls(core: Any, names: list[str], stand_ins: dict[str, str], probe: 
     def record(found: list[Any], name: str, module: nn.Module, args: Any, output: Any) -> None:
         found.append((name, output))
 
+    read: list[Tensor] = []
     for name in names:
         bare.get_submodule(name).register_forward_hook(partial(record, calls, name))
+        bare.get_submodule(name).register_forward_pre_hook(
+            lambda _, *given: read.extend(tensors_in(given)), with_kwargs=True
+        )
     head = bare.get_output_embeddings()
     for name, module in bare.named_modules():
         if module is head and type(head) is nn.Linear:
@@ -189,6 +193,10 @@ def _watch_calls(core: Any, names: list[str], stand_ins: dict[str, str], probe: 
         output = bare(**inputs, use_cache=False, return_dict=True)
     logits = getattr(output, "logits", None)
     fusable = heads[0][0] if len(heads) == 1 and heads[0][1] is logits else None
+    for index, (name, returned) in enumerate(calls):
+        if name in stand_ins:  # Drop what no later unit reads, such as attention weights.
+            wanted = {id(tensor) for tensor in [*read, tensors_in(returned)[0]]}
+            calls[index] = name, map_tensors(partial(lambda ids, t: t if id(t) in ids else None, wanted), returned)
     return calls, () if logits is None else tuple(logits.shape), fusable
 
 

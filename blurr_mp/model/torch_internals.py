@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,6 +30,14 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def mutates(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
+
+
 def without_torch_function() -> Any:
     """A context in which tensor subclasses act as plain tensors."""
     return torch._C.DisableTorchFunctionSubclass()
@@ -38,8 +47,7 @@ def next_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
-def node_number(tensor: Tensor) -> int:
-    node: Any = tensor.grad_fn
+def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
@@ -52,6 +60,16 @@ def hook_tables(module: nn.Module) -> Iterator[OrderedDict[int, Any]]:
     """The dicts in which `module` keeps its forward and backward hooks."""
     yield from (module._forward_pre_hooks, module._forward_hooks)  # type: ignore[misc]
     yield from (module._backward_pre_hooks, module._backward_hooks)  # type: ignore[misc]
+
+
+@contextmanager
+def without_forward_hooks(module: nn.Module) -> Iterator[None]:
+    tables = {name: vars(module)[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
+    vars(module).update({name: OrderedDict() for name in tables})
+    try:
+        yield
+    finally:
+        vars(module).update(tables)
 
 
 def local_part(tensor: Tensor) -> Tensor:

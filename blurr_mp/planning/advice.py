@@ -50,10 +50,10 @@ def _least(holds: Callable[[int], bool], low: int, high: int) -> int | None:
 
 def advise(costs: Costs, room: Sequence[float], capacity: int, choices: Choices) -> list[str]:
     """Changes, each of which alone would let the job fit."""
-    job, found = costs.job, []
+    found = []
 
-    def fits(job: Job = job, core: Any = costs.core, choices: Choices = choices) -> bool:
-        return _fits(Costs(core, read_structure(core), job, costs.speed), room, choices)
+    def fits(choices: Choices) -> bool:
+        return _fits(costs, room, choices)
 
     free = Choices(offload=choices.offload)
     if choices.stages and fits(choices=replace(choices, stages=None)):
@@ -70,7 +70,18 @@ def advise(costs: Costs, room: Sequence[float], capacity: int, choices: Choices)
     count = _least(lambda n: _fits(costs, [max(room)] * n, anywhere), len(room) + 1, len(costs.structure.blocks))
     if count:
         found.append(f"{count} devices of {format_bytes(capacity)}")
+    return found + changes_to_the_job(costs, lambda changed: _fits(changed, room, choices)) or [
+        "devices with more memory"
+    ]
+
+
+def changes_to_the_job(costs: Costs, would_fit: Callable[[Costs], bool]) -> list[str]:
+    """Shorter rows, fewer rows and LoRA, where they help."""
+    job, found = costs.job, []
     rows, length, target_length = job.sizes
+
+    def fits(job: Job = job, core: Any = costs.core) -> bool:
+        return would_fit(Costs(core, read_structure(core), job, costs.speed))
 
     def shortened(halvings: int) -> Job:
         sizes = job.sizes._replace(length=length >> halvings, target_length=-(-target_length >> halvings))
@@ -90,4 +101,4 @@ def advise(costs: Costs, room: Sequence[float], capacity: int, choices: Choices)
             found.append("LoRA")
         elif fits(replace(job, half=torch.bfloat16), adapted.to(torch.bfloat16)):
             found.append("LoRA on a model loaded in bf16")
-    return found or ["devices with more memory"]
+    return found

@@ -77,8 +77,8 @@ def replay(
         elif kind is Kind.FORWARD:
             device.casts += segment.casts * (part == 0)
             device.gradients += segment.forward_gradients * makes_gradients
-            device.reach(segment.forward_peak - segment.received)
             device.activations += segment.held - segment.received
+            device.reach(max(segment.forward_peak - segment.held, 0))
             if index == len(segments) - 1 and job.keeps_logits and job.loss != "whole":
                 device.activations += logits // n_parts
             if index == len(segments) - 1 and part == n_parts - 1 and job.keeps_logits:

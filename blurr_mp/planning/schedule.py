@@ -133,6 +133,30 @@ def training_schedule(segments: Sequence[Segment], n_parts: int, style: Style, s
     return builder.actions
 
 
+def rank_schedule(segments: Sequence[Segment], n_parts: int) -> list[Action]:
+    """An estimate of 1F1B between processes, which wait for their inputs and for nothing else."""
+    last, actions = len(segments) - 1, list[Action]()
+    ends: dict[tuple[Kind, int, int], float] = {}
+    free_at = dict.fromkeys((segment.stage for segment in segments), 0.0)
+    done = {kind: [0] * len(segments) for kind in (Kind.BACKWARD, Kind.FORWARD)}
+    while done[Kind.BACKWARD][0] < n_parts:
+        ready = []
+        for index, segment in enumerate(segments):
+            back, forth = (done[kind][index] for kind in done)
+            if (before := (Kind.BACKWARD, index + 1, back) if index < last else (Kind.FORWARD, index, back)) in ends:
+                start = max(ends[before], free_at[segment.stage])
+                ready.append(Action(Kind.BACKWARD, index, back, start, start + segment.backward_seconds))
+            if forth < min(n_parts, back + last + 1 - index) and (
+                not index or (Kind.FORWARD, index - 1, forth) in ends
+            ):
+                start = max(ends.get((Kind.FORWARD, index - 1, forth), 0), free_at[segment.stage])
+                ready.append(Action(Kind.FORWARD, index, forth, start, start + segment.forward_seconds))
+        actions.append(action := min(ready, key=lambda action: action.start))
+        ends[action[:3]] = free_at[segments[action.segment].stage] = action.end
+        done[action.kind][action.segment] += 1
+    return actions
+
+
 def forward_schedule(segments: Sequence[Segment], n_parts: int, speed: Speed) -> list[Action]:
     """The forward passes alone."""
     builder = _Builder(segments, n_parts, Style(), speed)

@@ -69,6 +69,7 @@ class Search:
         if costs.self_checkpointed:
             self.choices = replace(choices, recomputed=frozenset(range(len(self.structure.blocks))))
         self.budget = 0
+        self._enough_parts = max(32, 3 * self.n_stages)  # Beyond these a schedule only repeats itself.
 
     def best(self) -> Candidate:
         """The fastest that fits, or else the one that misses by least. Offloading is the last resort."""
@@ -103,23 +104,10 @@ class Search:
         assert best is not None
         return best
 
-    @cached_property
-    def _line(self) -> tuple[float, float, float]:
-        """A micro-batch's seconds for its first row and for each further one, and the host's seconds."""
-        one, two = (self.costs.units(rows) for rows in (1, 2))
-        first, both = (sum(cost.forward.seconds + cost.backward.seconds for cost in costs) for costs in (one, two))
-        launches = sum(cost.forward.launches + cost.backward.launches for cost in one)
-        return first, both - first, launches * self.costs.speed.launch_seconds
-
     def _rough_seconds(self, parts: int) -> float:
-        first, further, host = self._line
+        first, further, host = self.costs.seconds_by_rows
         each = first + further * (self._rows(parts) - 1)
         return max(each * (parts + (self.n_stages - 1) * 0.6) / self.n_stages, host * parts + each / 3)
-
-    def part_overhead(self) -> int:
-        """What one more micro-batch costs, in tokens."""
-        first, further, host = self._line
-        return int(max(first - further, host, 0) / max(further, 1e-12) * sum(self.job.sizes[1:]))
 
     def _best_style(self, parts: int, offload: bool) -> Candidate:
         if self.choices.style is not None:
@@ -127,7 +115,7 @@ class Search:
         best = self._best_map(parts, offload, Style())
         if parts == 1 or self.job.loss == "whole" or len(best.segments) == 1:
             return best
-        for backlog in sorted({1, min(parts, self.n_stages), parts}):
+        for backlog in sorted({1, min(parts, self.n_stages), min(parts, self._enough_parts // 2)}):
             if not best.excess and not best.recomputed:
                 found = self._best_map(parts, offload, Style(backlog=backlog))
                 best = found if found.beats(best, margin=0.005) else best
@@ -188,16 +176,20 @@ class Search:
         """The candidate with these settings, and with as few recomputed blocks as let it fit."""
         rows, residents = self._rows(parts), self.costs.residents(stages, self.n_stages)
         recomputed = self.choices.recomputed or frozenset()
+        replayed = parts if self.job.loss == "whole" else min(parts, self._enough_parts)
 
         def build(actions: list[Action] | None = None) -> Candidate:
             segments = self.costs.segments(stages, rows, recomputed, style.backlog > 0)
-            actions = actions or self._schedule(segments, parts, style)
+            actions = actions or self._schedule(segments, replayed, style)
             usage = replay(actions, segments, residents, self.job, offload, self.logits)
             self.budget -= len(actions) + 100
             speed = self.costs.speed
             step = 2 * self.job.optimizer.states / speed.link_bytes if offload else 7 / speed.memory_bytes
             ends = {segments[action.segment].stage: action.end for action in actions}
             seconds = max(end + residents[stage].gradients * step for stage, end in ends.items())
+            turn = max(sum(s.seconds for s in segments if s.stage == stage) for stage in ends)
+            host = sum(s.forward_launches + s.backward_launches for s in segments) * speed.launch_seconds
+            seconds += (parts - replayed) * max(turn * (len(ends) / min(style.in_flight or len(ends), len(ends))), host)
             return Candidate(stages, parts, recomputed, offload, style, segments, actions, usage, seconds, self.room)
 
         found = build()

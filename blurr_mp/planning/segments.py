@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -93,6 +94,14 @@ class Costs:
                 _TRACES[key] = trace(self.core, self.structure, self.job, self.speed, rows, manner, self.tp)
             self._traces[rows, manner] = _TRACES[key]
         return self._traces[rows, manner]
+
+    @cached_property
+    def seconds_by_rows(self) -> tuple[float, float, float]:
+        """A micro-batch's seconds for its first row and for each further one, and the host's seconds."""
+        one, two = (self.units(rows) for rows in (1, 2))
+        first, both = (sum(cost.forward.seconds + cost.backward.seconds for cost in costs) for costs in (one, two))
+        launches = sum(cost.forward.launches + cost.backward.launches for cost in one)
+        return first, both - first, launches * self.speed.launch_seconds
 
     def residents(self, stages: Sequence[int], n_stages: int) -> list[Resident]:
         """For each stage. A tied weight counts once on every stage that uses it."""

@@ -112,6 +112,11 @@ class _Ledger(TorchDispatchMode):
         return result
 
 
+def _accumulated(ledger: _Ledger, param: Tensor) -> None:
+    # No method of the trace: a cycle through such a hook is never collected, and would keep the real blocks alive.
+    ledger.current.new_gradients += allocated(param.nbytes)
+
+
 class _CountingPeers(Peers):
     def __init__(self, size: int, ledger: _Ledger) -> None:
         super().__init__(0, size)
@@ -140,13 +145,10 @@ class _Trace:
                 param.data = self.split.local(param, param.data)
             if param.requires_grad:
                 param.grad = torch.empty_like(param)
-                param.register_post_accumulate_grad_hook(self._accumulated)
+                param.register_post_accumulate_grad_hook(partial(_accumulated, self.ledger))
         for name in dict.fromkeys(unit.name for unit in structure.units):
             self.bare.get_submodule(name).register_forward_pre_hook(self._before, with_kwargs=True)
             self.bare.get_submodule(name).register_forward_hook(self._after)
-
-    def _accumulated(self, param: Tensor) -> None:
-        self.ledger.current.new_gradients += allocated(param.nbytes)
 
     def _is_traced(self) -> bool:
         return self.structure.units[self.position].traced_as == self.position

@@ -85,7 +85,7 @@ class TensorSplit:
     def head(self, fused: nn.Linear | None) -> Head:
         if not any(isinstance(module, nn.Linear) for module in self.vocab_modules):
             return Head(fused)
-        shard = VocabShard(self._vocab_start, self.vocab, self.peers.rank, self.peers.stack)
+        shard = VocabShard(self._vocab_start, self.vocab, self.peers.size, self.peers.stack)
         return Head(fused, shard, partial(self.peers.join, total=self.vocab))
 
     @property
@@ -109,7 +109,7 @@ class TensorSplit:
                 if isinstance(module, nn.Embedding) and (padding := module.padding_idx) is not None:
                     stack.callback(setattr, module, "padding_idx", padding)
                     padding -= self._vocab_start
-                    module.padding_idx = padding if 0 <= padding < self.slices_rows else None
+                    module.padding_idx = padding if 0 <= padding < self._vocab_rows else None
             for module in self.core.modules():
                 for attribute in PER_RANK_ATTRIBUTES.get(type(module).__name__, ()):
                     stack.callback(setattr, module, attribute, getattr(module, attribute))
@@ -117,7 +117,7 @@ class TensorSplit:
             yield
 
     @property
-    def slices_rows(self) -> int:
+    def _vocab_rows(self) -> int:
         return min(-(-self.vocab // self.peers.size), self.vocab - self._vocab_start)
 
     def _sliced(self, style: str, layer: Any, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ class TensorSplit:
 
     def _embed(self, module: nn.Module, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
         ids = ids - self._vocab_start
-        foreign = (ids < 0) | (ids >= self.slices_rows)
+        foreign = (ids < 0) | (ids >= self._vocab_rows)
         return self.peers.leave(forward(ids.masked_fill(foreign, 0)).masked_fill(foreign[..., None], 0))
 
     def _project(self, module: nn.Module, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:

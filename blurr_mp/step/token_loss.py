@@ -22,7 +22,7 @@ class VocabShard(NamedTuple):
 
     start: int
     total: int
-    rank: int
+    ranks: int
     gather: Callable[[Tensor], Tensor]  # Stacks every rank's tensor
 
 
@@ -69,12 +69,13 @@ class TokenLoss:
         grad = torch.zeros_like(flat) if self.scale is not None and states.requires_grad else None
         sums = flat.new_zeros(3, dtype=torch.float32)
         # A chunk of logits is then as large as the head's weight, which keeps the products efficient.
-        chunk = 256 if head is None else max(head.in_features, 64) * (self._shards(head.out_features))
+        chunk = 256 if head is None else max(head.in_features, 64) * (self.shard.ranks if self.shard else 1)
         with torch.no_grad():
             if head is not None:
                 weight = head.weight.to(half or head.weight.dtype)
                 bias = None if head.bias is None else head.bias.to(weight.dtype)
-            for start in range(0, len(positions), chunk):
+            # Even without a target one empty chunk runs, so that the head gets a gradient, of zeros, as usual.
+            for start in range(0, max(len(positions), 1), chunk):
                 at, wanted = positions[start : start + chunk], targets[start : start + chunk]
                 rows = flat.index_select(0, at)
                 if head is None:
@@ -87,9 +88,6 @@ class TokenLoss:
                     grad.index_copy_(0, at, slope.to(grad.dtype))
                 del slope
         return sums, None if grad is None else _Inject.apply(states, grad.view(states.shape))
-
-    def _shards(self, columns: int) -> int:
-        return 1 if self.shard is None else self.shard.total // (columns + 1) + 1
 
     def _softmax(self, logits: Tensor, targets: Tensor, sums: Tensor) -> Tensor | None:
         """Add a chunk's figures to `sums`, and return the gradient of its logits."""
