@@ -115,6 +115,9 @@ class Driver:
             stock(learn, "announce")(event) if self.engine.is_main else announce_quietly(learn, event)
         finally:
             learn.model._announced = False
+        for cb in learn.cbs if starts else ():
+            if isinstance(cb, LRFinder):  # It loads its file only where it finds one, and the first rank wrote it.
+                cb.tmp_p = self.engine.agree(cb.tmp_p)
 
     def fit(self) -> None:
         self.planner.planned = None

@@ -115,7 +115,7 @@ class Flight:
     def backward(self, segment: int) -> None:
         if roots := self._roots.pop(segment, None):
             with autocasting(self.route.devices, None):
-                torch.autograd.backward([tensor for tensor, _ in roots], [grad for _, grad in roots])  # type: ignore[arg-type]
+                torch.autograd.backward([tensor for tensor, _ in roots], [grad for _, grad in roots])
         for _, copy, _ in self._received.get(segment, ()):
             copy.data = copy.new_empty(0) if copy.grad is None else copy.grad  # Only its gradient is still needed.
 

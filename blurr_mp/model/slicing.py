@@ -103,7 +103,7 @@ class Slice:
     packs: int = 1
 
     def take(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
-        packed = whole.unflatten(self.dim, (self.packs, -1))
+        packed: Tensor = whole.unflatten(self.dim, (self.packs, -1))
         size = -(-packed.shape[self.dim + 1] // ranks)
         part = packed[(slice(None),) * (self.dim + 1) + (slice(rank * size, (rank + 1) * size),)]
         return part.flatten(self.dim, self.dim + 1).clone(memory_format=torch.contiguous_format)
@@ -112,7 +112,7 @@ class Slice:
         """The whole, from every rank's slice side by side."""
         if self.packs == 1:
             return joined
-        parts = joined.unflatten(self.dim, (ranks, self.packs, -1))
+        parts: Tensor = joined.unflatten(self.dim, (ranks, self.packs, -1))
         return parts.transpose(self.dim, self.dim + 1).flatten(self.dim, self.dim + 2)
 
 

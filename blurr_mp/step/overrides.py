@@ -115,4 +115,5 @@ class DeferredGradients:
 
 def deferrable_layers(block: nn.Module) -> list[nn.Module]:
     layers: list[Any] = [m for m in block.modules() if type(m) in LINEAR_TYPES and "forward" not in vars(m)]
-    return [layer for layer in layers if layer.weight.requires_grad and not has_gradient_hooks(layer.weight)]
+    # A hook on a weight must see its gradient arrive. In a dry run the only hooks are the planner's.
+    return [m for m in layers if m.weight.requires_grad and (m.weight.is_meta or not has_gradient_hooks(m.weight))]

@@ -1,0 +1,138 @@
+"""Schedules and cuts change how the work is done, and never its result."""
+
+import gc
+import tracemalloc
+
+import pytest
+import torch
+from fastai.callback.core import Callback
+from hardware import use_devices, vgpu
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import Record, assert_same, assert_trains_like_plain, learner, plain_logits, plain_run, weights
+from zoo import batch, batches, tiny
+
+from blurr_mp.all import FusedAdamW
+from blurr_mp.planning.schedule import Kind, Style
+from blurr_mp.planning.search import Choices
+from blurr_mp.step.batches import cut_rows, deal_rows
+
+STYLES = [Style(), Style(in_flight=1), Style(1), Style(8, 4), Style(2, forward_first=True)]
+
+
+def pinned(model, data, device_map, style, **kwargs):
+    learn = learner(model, data, device_map, cbs=[Record], **kwargs)
+    learn.model_parallel._driver.engine.choices = Choices(parts=6, style=style)
+    return learn
+
+
+@pytest.mark.parametrize("style", STYLES, ids=str)
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+def test_every_style_of_schedule_is_exact(family, style):
+    model = tiny(family)
+    data = batches(model)
+    expected, trained = plain_run(model, data)
+    learn = pinned(model, data, use_devices(4), style)
+    learn.fit(1)
+    assert_same(learn.record.steps, expected)
+    assert_same(weights(model), weights(trained))
+    kinds = {action.kind for action in learn.model_parallel._driver.engine.plan.actions}
+    assert (Kind.WEIGHTS in kinds) == bool(style.backlog)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_deferred_gradients_under_autocast(family):
+    runs = []
+    for style in (Style(), Style(4)):
+        model = tiny(family)
+        learn = pinned(model, batches(model)[:1], use_devices(2), style).to_bf16()
+        learn.fit(1)
+        runs.append(learn.record.steps)
+    assert_same(*runs, rtol=0.02, atol=2e-3)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+def test_an_interleaved_map_is_followed_as_given(family):
+    model, (first, second) = tiny(family), use_devices(2)
+    device_map = {first: [0, 2], second: [1, 3]}
+    learn = assert_trains_like_plain(model, batches(model), device_map=device_map)
+    assert learn.model.device_map == device_map
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox", "t5"])
+@pytest.mark.parametrize("lengths", [[8] * 16, range(3, 19)], ids=["full", "padded"])
+def test_host_waits_do_not_grow_with_micro_batches(family, lengths):
+    waits = []
+    for parts in (2, 8):
+        model = tiny(family)
+        learn = learner(model, [batch(model, lengths)], use_devices(2), callback={"micro_batches": parts})
+        learn.fit(1)
+        with vgpu.measure() as run:
+            learn.fit(1)
+        waits.append(sum(run.host_syncs))
+    assert waits[0] == waits[1]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_padding_is_not_computed(count):
+    model, seen = tiny("gpt2"), []
+    data = [batch(model, [60, 3, 4, 58, 3, 5, 4, 3])]
+    model.transformer.h[0].register_forward_hook(lambda _, args, __: seen.append(args[0].shape[:2].numel()))
+    assert_trains_like_plain(model, data, device_map=["cpu"] if count == 1 else use_devices(2), valid=[])
+    assert seen[0] == 8 * 60 and sum(seen[1:]) < 160  # The first call is the plain copy's.
+
+
+def test_equal_rows_on_one_device_stay_in_one_piece():
+    model, calls = tiny("gpt2"), []
+    model.transformer.h[0].register_forward_hook(lambda *_: calls.append(1))
+    learner(model, [batch(model, [9] * 8)], use_devices(1), valid=[]).fit(1)
+    assert len(calls) == 1
+
+
+def test_predictions_come_back_in_the_users_order():
+    model = tiny("gpt2", labels=3)
+    data = [batch(model, [3, 30, 5, 28, 4, 9])]
+    expected = plain_logits(model.eval(), *data[0]).softmax(-1)
+    assert_same(learner(model, data, use_devices(2)).get_preds(dl=data)[0], expected)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 200), st.integers(0, 50)), min_size=1, max_size=40),
+    st.integers(1, 9),
+    st.integers(1, 3),
+)
+def test_cuts_keep_every_row_once_and_never_outweigh_an_equal_share(lengths, n_parts, replicas):
+    hands = deal_rows(lengths, n_parts, replicas)
+    assert sorted(row for hand in hands for run in hand for row in run) == list(range(len(lengths)))
+    assert all(len(hand) <= n_parts and all(hand) for hand in hands)
+
+    def width(rows):
+        return sum(max(lengths[row][side] for row in rows) for side in (0, 1))
+
+    share = -(-len(lengths) // n_parts) * width(range(len(lengths)))
+    assert all(len(run) * width(run) <= share for run in cut_rows(lengths, n_parts))
+
+
+@pytest.mark.virtual
+def test_memory_stays_flat_over_300_steps_of_changing_lengths():
+    model, devices, marks = tiny("gpt2", num_hidden_layers=2), use_devices(2), []
+    lengths = torch.randint(2, 40, (300, 2), generator=torch.Generator().manual_seed(0)).tolist()
+
+    def mark(cb):
+        if cb.iter == 200:
+            tracemalloc.start()
+        if cb.iter in (230, 299):
+            gc.collect()
+            tensors = sum(isinstance(found, torch.Tensor) for found in gc.get_objects())
+            marks.append(([vgpu.memory_allocated(d) for d in devices], tensors, tracemalloc.get_traced_memory()[0]))
+
+    data = [batch(model, pair, seed) for seed, pair in enumerate(lengths)]
+    try:
+        learner(model, data, devices, valid=[], opt_func=FusedAdamW, lr=1e-4, cbs=[Callback(after_batch=mark)]).fit(1)
+    finally:
+        tracemalloc.stop()
+    (early_bytes, early_tensors, early_host), (late_bytes, late_tensors, late_host) = marks
+    assert all(late <= early + 1024 for early, late in zip(early_bytes, late_bytes, strict=True))
+    assert late_tensors - early_tensors <= 69  # fastai's Recorder keeps each step's loss.
+    assert late_host - early_host < 69 * 1024
