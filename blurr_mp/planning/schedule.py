@@ -40,15 +40,19 @@ class Style:
 
     backlog: int = 0  # Micro-batches whose weight gradients a device may owe
     in_flight: int | None = None  # Most micro-batches between their first forward and their last backward pass
+    forward_first: bool = False  # With a backlog, which of two ready passes a device takes
 
 
 class _Builder:
+    """Books actions on the devices' queues, as the host would issue them."""
+
     def __init__(self, segments: Sequence[Segment], n_parts: int, style: Style, speed: Speed) -> None:
         self.segments, self.n_parts, self.style, self.speed = segments, n_parts, style, speed
         self.done = {kind: [0] * len(segments) for kind in Kind}
         self.sent, self.forwards, self.returned, self.backwards = (self.done[kind] for kind in list(Kind)[:4])
         self.free_at = dict.fromkeys((segment.stage for segment in segments), 0.0)
         self.own = {stage: [i for i, s in enumerate(segments) if s.stage == stage][::-1] for stage in self.free_at}
+        self.left = {stage: n_parts * sum(segments[i].seconds for i in own) for stage, own in self.own.items()}
         self.debts: dict[int, deque[tuple[int, int, Debt]]] = {stage: deque() for stage in self.free_at}
         self.host = 0.0
         self.actions: list[Action] = []
@@ -62,75 +66,97 @@ class _Builder:
         self.done[kind][index] += 1
         self.actions.append(Action(kind, index, part, start, end))
 
-    def copy(self) -> None:
+    def has_copies(self, link: int) -> bool:
+        """Whether anything waits to pass between segment `link` and the one before."""
+        return self.sent[link] < self.forwards[link - 1] or self.returned[link] < self.backwards[link]
+
+    def copy(self, link: int) -> None:
+        segment = self.segments[link]
+        pair = segment.stage, self.segments[link - 1].stage
+        while (part := self.sent[link]) < self.forwards[link - 1]:
+            self._book(Kind.SEND, link, part, pair, segment.received / self.speed.link_bytes, 2)
+        while (part := self.returned[link]) < self.backwards[link]:
+            self._book(Kind.RETURN, link, part, pair, segment.returned / self.speed.link_bytes, 1)
+
+    def copy_all(self) -> None:
         # Alternate links first: copies that share no device run at the same time.
-        for index in (*range(1, len(self.segments), 2), *range(2, len(self.segments), 2)):
-            segment = self.segments[index]
-            pair = segment.stage, self.segments[index - 1].stage
-            while (part := self.sent[index]) < self.forwards[index - 1]:
-                self._book(Kind.SEND, index, part, pair, segment.received / self.speed.link_bytes, 2)
-            while (part := self.returned[index]) < self.backwards[index]:
-                stages = pair if segment.returned else pair[:1]
-                self._book(Kind.RETURN, index, part, stages, segment.returned / self.speed.link_bytes, 1)
+        for link in (*range(1, len(self.segments), 2), *range(2, len(self.segments), 2)):
+            self.copy(link)
 
-    def forward(self, index: int, deadline: float = float("inf")) -> bool:
-        segment, part = self.segments[index], self.forwards[index]
+    def is_ready(self, kind: Kind, index: int) -> bool:
+        if kind is Kind.BACKWARD:
+            last = index + 1 == len(self.segments)
+            return self.backwards[index] < (self.forwards[index] if last else self.returned[index + 1])
         allowed = min(self.n_parts, self.backwards[0] + (self.style.in_flight or self.n_parts))
-        if part >= (self.sent[index] if index else allowed):
-            return False
-        if self.free_at[segment.stage] + segment.forward_seconds > deadline:
-            return False
-        self._book(Kind.FORWARD, index, part, (segment.stage,), segment.forward_seconds, segment.forward_launches)
-        return True
+        return self.forwards[index] < (self.sent[index] if index else allowed)
 
-    def backward(self, index: int, deadline: float = float("inf")) -> bool:
-        segment, part = self.segments[index], self.backwards[index]
-        if part >= (self.returned[index + 1] if index + 1 < len(self.segments) else self.forwards[index]):
-            return False
-        if self.free_at[segment.stage] + segment.backward_seconds > deadline:
-            return False
-        self._book(Kind.BACKWARD, index, part, (segment.stage,), segment.backward_seconds, segment.backward_launches)
-        self.debts[segment.stage].extend((index, part, debt) for debt in segment.debts)
-        return True
+    def seconds(self, kind: Kind, index: int) -> float:
+        segment = self.segments[index]
+        if kind is Kind.WEIGHTS:
+            return self.debts[segment.stage][0][2].seconds
+        return segment.forward_seconds if kind is Kind.FORWARD else segment.backward_seconds
 
-    def pay(self, stage: int, deadline: float = float("inf")) -> bool:
-        debts = self.debts[stage]
-        if not debts or self.free_at[stage] + debts[0][2].seconds * 0.75 > deadline:
-            return False
-        index, part, debt = debts.popleft()
-        self._book(Kind.WEIGHTS, index, part, (stage,), debt.seconds, debt.launches)
-        return True
+    def run(self, kind: Kind, index: int) -> None:
+        segment, part, seconds = self.segments[index], self.done[kind][index], self.seconds(kind, index)
+        launches = segment.forward_launches if kind is Kind.FORWARD else segment.backward_launches
+        if kind is Kind.WEIGHTS:
+            index, part, debt = self.debts[segment.stage].popleft()
+            launches = debt.launches
+        elif kind is Kind.BACKWARD:
+            self.debts[segment.stage].extend((index, part, debt) for debt in segment.debts)
+        self.left[segment.stage] -= seconds
+        self._book(kind, index, part, (segment.stage,), seconds, launches)
 
     def tick(self) -> None:
-        self.copy()
+        self.copy_all()
         last = len(self.segments) - 1
-        for stage, own in self.own.items():
-            for index in own:
-                if index == last:
-                    self.forward(index)
-                self.backward(index)
-            most = self.style.backlog * sum(len(self.segments[index].debts) for index in own)
-            while len(self.debts[stage]) > most:
-                self.pay(stage)
-            for index in own:
-                if index != last:
-                    self.forward(index)
-        deadline = max(self.free_at.values())
-        for stage, own in self.own.items() if self.style.backlog else ():
-            while any(self.backward(i, deadline) or self.forward(i, deadline) for i in own) or self.pay(
-                stage, deadline
-            ):
-                pass
+        passes = [(Kind.FORWARD, last), *((Kind.BACKWARD, index) for index in range(last, -1, -1))]
+        for kind, index in [*passes, *((Kind.FORWARD, index) for index in range(last - 1, -1, -1))]:
+            if self.is_ready(kind, index):
+                self.run(kind, index)
+
+    def _choices(self, stage: int) -> list[tuple[Kind, int]]:
+        """What the device could do now, the most urgent first."""
+        own = self.own[stage]
+        kinds = (Kind.FORWARD, Kind.BACKWARD) if self.style.forward_first else (Kind.BACKWARD, Kind.FORWARD)
+        ready = [(kind, index) for kind in kinds for index in own if self.is_ready(kind, index)]
+        if not self.debts[stage]:
+            return ready
+        overdue = len(self.debts[stage]) > self.style.backlog * sum(len(self.segments[i].debts) for i in own)
+        return [(Kind.WEIGHTS, own[0])] if overdue else [*ready, (Kind.WEIGHTS, own[0])]
+
+    def advance(self) -> bool:
+        """Give the device that is free first its next action. False once there is none."""
+        for stage in sorted(self.free_at, key=self.free_at.__getitem__):
+            now, choices = self.free_at[stage], self._choices(stage)
+            meetings = [
+                (self.free_at[other], link, other)
+                for index in self.own[stage]
+                for link, neighbour in ((index, index - 1), (index + 1, index + 1))
+                if 0 < link < len(self.segments) and self.has_copies(link)
+                for other in [self.segments[neighbour].stage]
+            ]
+            if not meetings and not choices:
+                continue
+            at, link, other = min(meetings, default=(float("inf"), 0, stage))
+            fitting = [choice for choice in choices if now + self.seconds(*choice) <= at]
+            # Where nothing fits before the meeting, the device with more still to do keeps the other waiting.
+            late = [c for c in choices if now + self.left[stage] - at - self.left[other] > now + self.seconds(*c) - at]
+            if at > now and (fitting or late):
+                self.run(*(fitting or late[-1:])[0])
+            else:
+                self.copy(link)
+            return True
+        return False
 
 
 def training_schedule(segments: Sequence[Segment], n_parts: int, style: Style, speed: Speed) -> list[Action]:
     """Every pass of every micro-batch, in an order that keeps the devices busy."""
     builder = _Builder(segments, n_parts, style, speed)
-    while builder.backwards[0] < n_parts:
-        builder.tick()
-    while any([builder.pay(stage) for stage in builder.own]):
-        pass
-    return builder.actions
+    while builder.advance() if style.backlog else builder.backwards[0] < n_parts:
+        if not style.backlog:
+            builder.tick()
+    return sorted(builder.actions, key=lambda action: action.start)
 
 
 def rank_schedule(segments: Sequence[Segment], n_parts: int) -> list[Action]:
@@ -161,7 +187,8 @@ def forward_schedule(segments: Sequence[Segment], n_parts: int, speed: Speed) ->
     """The forward passes alone."""
     builder = _Builder(segments, n_parts, Style(), speed)
     while builder.forwards[-1] < n_parts:
-        builder.copy()
+        builder.copy_all()
         for index in reversed(range(len(segments))):
-            builder.forward(index)
+            if builder.is_ready(Kind.FORWARD, index):
+                builder.run(Kind.FORWARD, index)
     return builder.actions

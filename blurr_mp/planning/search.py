@@ -115,9 +115,10 @@ class Search:
         best = self._best_map(parts, offload, Style())
         if parts == 1 or self.job.loss == "whole" or len(best.segments) == 1:
             return best
-        for backlog in sorted({1, min(parts, self.n_stages), min(parts, self._enough_parts // 2)}):
+        in_flight, most = 2 * self.n_stages + 2, min(parts, self._enough_parts // 2)
+        for style in (Style(2, in_flight), Style(2, in_flight, forward_first=True), Style(max(most, 2), in_flight)):
             if not best.excess and not best.recomputed:
-                found = self._best_map(parts, offload, Style(backlog=backlog))
+                found = self._best_map(parts, offload, style)
                 best = found if found.beats(best, margin=0.005) else best
         for in_flight in sorted({self.n_stages, (self.n_stages + 1) // 2, 1}, reverse=True):
             if best.excess:
