@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any
 
 import torch
@@ -18,12 +19,13 @@ from ..model.devices import room_on, visible_devices
 from ..model.hf_internals import core_of, max_positions
 from ..model.structure import Sizes, logits_of, read_structure
 from ..planning.advice import twin
-from ..planning.job import OPTIMIZERS, Job, Speed, nominal_speed
-from ..planning.layouts import Cluster, plan_ranks
+from ..planning.job import OPTIMIZERS, PRECISIONS, Job, Speed, nominal_speed
+from ..planning.layouts import Cluster
 from ..planning.options import Options, is_count
 from ..planning.report import Report
 from ..planning.search import Choices
 from ..planning.segments import Costs
+from ..planning.several import plan_ranks
 from ..planning.single import plan_process
 from ..planning.sources import MOST_DEVICES, model_source, parse_capacities
 
@@ -47,9 +49,6 @@ class Plan(Report):
         return cb
 
 # %% ../../nbs/learner/plans.ipynb #93cff272
-_PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
 def _one_of(name: str, value: Any, known: dict[str, Any]) -> Any:
     if not isinstance(value, str) or value not in known:
         raise ValueError(f"Got {name}={value!r}; it must be one of {', '.join(known)}.")
@@ -71,6 +70,14 @@ def _with_lora(core: Any, rank: int, half: torch.dtype | None) -> Any:
         bare = twin(core).to(half or torch.float32)
         return core_of(get_peft_model(bare, LoraConfig(r=rank, target_modules="all-linear")))
 
+
+def _plan_nodes(costs: Costs, capacities: list[int], nodes: int, settings: Options) -> Report:
+    ranks = len(capacities) * nodes
+    _check_counts(ranks=(ranks, MOST_DEVICES))
+    if (layout := settings.layout) and prod(layout) != ranks:
+        raise ValueError(f"The layout (dp, pp, tp) = {layout} needs {prod(layout)} devices, and there are {ranks}.")
+    return plan_ranks(costs, Cluster(ranks, len(capacities), min(capacities)), settings)[1]
+
 # %% ../../nbs/learner/plans.ipynb #2cae9116
 def plan_training(
     model: Any,  # A name, a folder, a config file (GPT-NeoX's YAML too), a config or a model
@@ -88,7 +95,7 @@ def plan_training(
     **options: Any,  # The callback's
 ) -> Plan:
     """Choose how a job should run, and predict each device's peak memory. No weights are loaded or moved."""
-    settings, half = Options.parse(options), _one_of("precision", precision, _PRECISIONS)
+    settings, half = Options.parse(options), _one_of("precision", precision, PRECISIONS)
     optimizer_cost = _one_of("optimizer", optimizer, OPTIMIZERS)
     _check_counts(batch_size=(batch_size or 0, 2**16), nodes=(nodes, MOST_DEVICES), lora_rank=(lora_rank, 4096))
     for name, value in (("tflops", tflops), ("tokens", tokens)):
@@ -101,9 +108,7 @@ def plan_training(
     _check_counts(seq_len=(seq_len, 2**22), target_len=(target_len, 2**22))
     if (most := max_positions(core)) and (longest := max(seq_len, target_len or 0)) > most:
         raise ValueError(f"Got a length of {longest} tokens, and {type(core).__name__} has {most} positions.")
-    names: list[Any] = (
-        [str(device) for device in visible_devices()] if capacities is None else [*range(len(capacities))]
-    )
+    names: Sequence[Any] = range(len(capacities)) if capacities else [str(device) for device in visible_devices()]
     capacities = capacities or [room_on(device, core.parameters()) for device in visible_devices()]
     if lora_rank:
         core = _with_lora(core, lora_rank, half)
@@ -112,36 +117,25 @@ def plan_training(
         promote(core := twin(core), halves)
     structure = read_structure(core)
     if not structure.logits_shape:
-        logits_of(core)
+        logits_of(core)  # Refuses a model without a head.
     decodes = core.config.is_encoder_decoder and structure.per_token
     sizes = Sizes(batch_size, seq_len, (target_len or seq_len) * decodes)
     job = Job(sizes, half, optimizer_cost, "tokens" if structure.per_token else "rows", not structure.per_token)
     speed = nominal_speed(structure.width) if tflops is None else Speed(tflops * 1e12, tflops * 1e12)
     costs, choices = Costs(core, structure, job, speed), None
     if nodes or settings.layout or settings.shard is True:
-        ranks = len(capacities) * (nodes or 1)
-        if settings.layout and (needed := settings.layout[0] * settings.layout[1] * settings.layout[2]) != ranks:
-            raise ValueError(
-                f"The layout (dp, pp, tp) = {settings.layout} needs {needed} devices, and there are {ranks}."
-            )
-        _check_counts(ranks=(ranks, MOST_DEVICES))
-        _, report = plan_ranks(costs, Cluster(ranks, len(capacities), min(capacities)), settings)
+        report = _plan_nodes(costs, capacities, nodes or 1, settings)
         options = options | report.layout | {"micro_batches": report.micro_batches}
     else:
-        if len(capacities) > (n_blocks := len(structure.blocks)):
-            if devices is not None:
-                raise ValueError(
-                    f"Got {len(capacities)} devices for {n_blocks} blocks. Use fewer, or plan with nodes=1."
-                )
-            names, capacities = names[:n_blocks], capacities[:n_blocks]
-        best, report = plan_process(costs, names, capacities, settings.headroom, settings.choices(n_blocks))
+        n_blocks = len(structure.blocks)
+        if devices is not None and len(names) > n_blocks:
+            raise ValueError(f"Got {len(names)} devices for {n_blocks} blocks. Use fewer, or plan with nodes=1.")
+        given = settings.choices(n_blocks)
+        best, report = plan_process(costs, names[:n_blocks], capacities[:n_blocks], settings.headroom, given)
         choices = Choices(parts=best.parts, recomputed=best.recomputed, offload=best.offload, style=best.style)
     if tokens is not None:
         if tflops is None:
-            notes = [
-                *notes,
-                f"A device was taken to sustain {(speed.half_flops if half else speed.fp32_flops) / 1e12:.3g} TFLOP/s.",
-            ]
+            rate = speed.half_flops if half else speed.fp32_flops
+            notes = [*notes, f"A device was taken to sustain {rate / 1e12:.3g} TFLOP/s."]
         report = replace(report, training_seconds=tokens / (batch_size * sum(sizes[1:])) * report.step_seconds)
-    found = {part.name: getattr(report, part.name) for part in fields(report)} | {"notes": notes}
-    return Plan(**found, _options=options, _choices=choices)
+    return Plan(**vars(replace(report, notes=notes)), _options=options, _choices=choices)

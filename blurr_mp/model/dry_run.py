@@ -80,6 +80,8 @@ class _FusedAttention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, book: Any) -> Tensor:
         rows, heads, length, _ = query.shape
         output = query.new_empty(rows, length, heads, value.shape[-1]).transpose(1, 2)
+        if output.shape == query.shape:  # Flash attention follows the query's layout, which may cost the caller a copy.
+            output = torch.empty_like(query)
         ctx.save_for_backward(query, key, value, bias, output)
         ctx.book, ctx.flops = book, 4.0 * query.numel() * key.shape[-2]
         book(ctx.flops, 4 * query.nbytes, query.dtype)
@@ -174,5 +176,6 @@ class _WithoutData(TorchDispatchMode):
 @contextmanager
 def dry(accelerator: LikeAnAccelerator) -> Iterator[None]:
     """The context for running a skeleton. It leaves the random state alone."""
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), _WithoutData(), accelerator:
+    without_data = _WithoutData()  # type: ignore[no-untyped-call]
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), without_data, accelerator:
         yield

@@ -17,6 +17,7 @@ __all__ = []
 
 # %% ../../nbs/planning/job.ipynb #32c13c8e
 HEADROOM = 0.08  # The share of a device kept free for the runtime's context and for fragmentation.
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}  # Each with its autocast dtype
 
 
 class OptimizerCost(NamedTuple):

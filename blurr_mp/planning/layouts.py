@@ -12,14 +12,11 @@ from typing import Any, NamedTuple
 
 from ..model.slicing import tensor_sizes
 from ..model.structure import Structure
-from .advice import changes_to_the_job
 from .balance import balanced_counts, block_stages, position_stages
 from .memory import Usage, at_optimizer_step
 from .options import Options
-from .report import Report
 from .search import part_counts
 from .segments import Costs, Resident, Segment
-from .single import describe
 
 # %% auto #0
 __all__ = []
@@ -102,28 +99,38 @@ class LayoutSearch:
         best = None
         for offload in (False, True) if self.choices.offload is None else (self.choices.offload,):
             for layout in ([fixed.layout] if fixed else self.layouts()) if best is None or best.excess else ():
+                if best and not best.excess and not self._state_fits(layout, offload):
+                    continue
                 found = self._best_parts(layout, offload, fixed.chunks if fixed else None)
                 best = found if found.beats(best, margin=0.1) else best
         assert best is not None
         return best
 
+    def _state_fits(self, layout: Layout, offload: bool) -> bool:
+        costs, copies = self.costs(layout.tp), 1 + self.job.optimizer.states * (not offload)
+        ranks = layout.pp * (layout.dp if layout.shard else 1)
+        return sum(costs.weights) + copies * sum(costs.gradients) <= ranks * self.room
+
     def _best_parts(self, layout: Layout, offload: bool, chunks: tuple[int, ...] | None) -> RankPlan:
-        best, share = None, -(-self.job.sizes.rows // layout.dp)
+        share = -(-self.job.sizes.rows // layout.dp)
         counts = part_counts(share, self.choices.parts)
-        # Every size of micro-batch costs a trace, so the likeliest come first and the rest only while nothing fits.
-        counts.sort(key=lambda parts: (parts < min(4 * layout.pp, share), parts) if layout.pp > 1 else (0, parts))
-        for parts in counts:
+
+        def judge(parts: int) -> RankPlan:
             rows = -(-share // parts)
-            found = self._judge(layout, chunks or self._divide(layout, rows, offload), parts, rows, offload)
-            best = found if found.beats(best, margin=0.02) else best
-            host_bound = sum(s.forward_launches for s in found.segments) * self.speed.launch_seconds > sum(
-                s.forward_seconds for s in found.segments
-            )
-            if (not found.excess and not found.recomputed and not (host_bound and layout.pp > 1)) or (
-                found.excess and rows == 1
-            ):
-                break
-        assert best is not None
+            return self._judge(layout, chunks or self._divide(layout, rows, offload), parts, rows, offload)
+
+        # Every size of micro-batch costs a trace. Start with enough to fill the pipeline; try more while memory is
+        # short, and fewer while the host cannot keep up.
+        enough = min(4 * layout.pp, counts[-1]) if layout.pp > 1 else 1
+        start = next(index for index, parts in enumerate(counts) if parts >= enough)
+        best = found = judge(counts[start])
+        for parts in counts[start + 1 :]:
+            if found.excess or found.recomputed:
+                best = found if (found := judge(parts)).beats(best, margin=0.02) else best
+        for parts in reversed(counts[:start]):
+            host = sum(segment.forward_launches for segment in best.segments) * self.speed.launch_seconds
+            if not best.excess and host > sum(segment.forward_seconds for segment in best.segments):
+                best = found if (found := judge(parts)).beats(best, margin=0.02) else best
         return best
 
     def _divide(self, layout: Layout, rows: int, offload: bool) -> tuple[int, ...]:
@@ -176,11 +183,8 @@ class LayoutSearch:
         offload: bool,
     ) -> Usage:
         if layout.shard:
-            resident = Resident(
-                *(size // layout.dp for size in (resident.weights, resident.gradients)),
-                resident.trainable,
-                resident.largest // layout.dp,
-            )
+            shares = {name: getattr(resident, name) // layout.dp for name in ("weights", "gradients", "largest")}
+            resident = replace(resident, **shares)
         step = at_optimizer_step(resident, self.job, offload)
         in_flight = (
             min(parts, layout.pp - rank) if layout.interleave == 1 else min(parts, layout.pp + (layout.pp - rank) // 2)
@@ -242,36 +246,8 @@ def check_fit(core: Any, structure: Structure, options: Options) -> None:
         raise ValueError(f"The heads and columns of {name} do not divide by {tp=}. These would work: {sizes}.")
 
 # %% ../../nbs/planning/layouts.ipynb #1f72e1cb
-def plan_ranks(
-    costs: Costs, cluster: Cluster, options: Options, fixed: RankPlan | None = None
-) -> tuple[RankPlan, Report]:
-    best = LayoutSearch(costs, cluster, options).best(fixed)
-    dp, pp, tp, shard, interleave = best.layout
-    stages = [rank // (dp * tp) for rank in range(cluster.ranks)]
-    blocks = {
-        rank: [b for b, chunk in enumerate(best.chunks) if chunk % pp == stage] for rank, stage in enumerate(stages)
-    }
-    layout = {"dp": dp, "pp": pp, "tp": tp, "shard": shard} | ({"interleave": interleave} if pp > 1 else {})
-    layout |= {"overlap": best.overlap} if tp > 1 else {}
+def plan_ranks(costs: Costs, cluster: Cluster, options: Options, fixed: RankPlan | None = None) -> tuple[RankPlan, Any]:
+    """Moved to `planning.several`."""
+    from blurr_mp.planning import several
 
-    def advise() -> list[str]:
-        def fits(costs: Costs = costs, cluster: Cluster = cluster, options: Options = options) -> bool:
-            return not LayoutSearch(costs, cluster, options).best().excess
-
-        free = Options(headroom=options.headroom, offload_optimizer=options.offload_optimizer)
-        found = (
-            ["the layout and the other options left to the planner"] if free != options and fits(options=free) else []
-        )
-        if options.offload_optimizer is False and fits(options=replace(options, offload_optimizer=True)):
-            found.append("offload_optimizer=True")
-        more = (cluster._replace(ranks=cluster.ranks * times) for times in (2, 4, 8))
-        found += [
-            f"{larger.ranks} devices"
-            for larger in [next((c for c in more if fits(cluster=c, options=free)), None)]
-            if larger
-        ]
-        return found + changes_to_the_job(costs, lambda changed: fits(costs=changed)) or ["devices with more memory"]
-
-    settings = best.parts, sorted(best.recomputed), best.offload, best.seconds, layout
-    usage, capacities = [best.usage[stage] for stage in stages], [cluster.capacity] * cluster.ranks
-    return best, Report(describe(costs), blocks, usage, capacities, options.headroom, *settings, _advise=advise)
+    return several.plan_ranks(costs, cluster, options, fixed)

@@ -8,10 +8,12 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from .job import Job
 from .schedule import Action, Kind
 from .segments import Debt, Resident, Segment
+from ..step.batches import cut_rows
 
 # %% auto #0
 __all__ = []
@@ -51,10 +53,29 @@ class _Device:
         self.activations = self.casts = 0
         self.debts: deque[tuple[Debt, bool]] = deque()
 
-    def reach(self, above: int) -> None:
+    def reach(self, above: int, new_gradients: int = 0) -> None:
+        """Note a passing rise by `above`, of which `new_gradients` will stay."""
         if (total := self.fixed + self.gradients + self.activations + self.casts + above) > self.highest:
             step, self.highest = self.at_step, total
-            self.peak = Usage(step.weights, self.gradients, step.optimizer, self.activations, self.casts + above)
+            # Where gradients have taken the place of activations, the rise is less than their size.
+            gradients, rest = self.gradients + new_gradients, self.activations + self.casts + above - new_gradients
+            activations = min(self.activations, rest)
+            self.peak = Usage(step.weights, gradients, step.optimizer, activations, rest - activations)
+
+
+@lru_cache(maxsize=64)
+def _part_rows(rows: int, n_parts: int) -> list[int]:
+    return [len(part) for part in cut_rows([(1, 0)] * rows, n_parts)]
+
+
+def _segments_by_part(segments: Sequence[Segment], rows: int, n_parts: int) -> list[Sequence[Segment]]:
+    """Where the rows do not divide evenly, the last micro-batches are smaller."""
+    most = segments[0].rows
+    if not n_parts <= rows < most * n_parts:
+        return [segments] * n_parts
+    sizes = _part_rows(rows, n_parts)
+    by_rows = {size: [segment.with_rows(size) for segment in segments] for size in set(sizes)}
+    return [by_rows[size] for size in sizes]
 
 
 def replay(
@@ -68,8 +89,14 @@ def replay(
     """The peak of each stage in a step after the first, when the optimizer's state exists."""
     devices = [_Device(resident, job, offload) for resident in residents]
     n_parts = 1 + max(action.part for action in actions)
+    by_part, last = _segments_by_part(segments, job.sizes.rows, n_parts), len(segments) - 1
+    # The whole batch is sent at once: ids and mask, and for a token loss the labels, the targets and their positions.
+    rows, length, target_length = job.sizes
+    devices[segments[0].stage].activations += 8 * rows * (2 * length + target_length)
+    devices[segments[-1].stage].activations += 8 * rows * 3 * (target_length or length) * (job.loss == "tokens")
     for kind, index, part, _, _ in actions:
-        segment = segments[index]
+        own = by_part[part]
+        segment = own[index]
         device = devices[segment.stage]
         makes_gradients = part == 0 and not job.optimizer.keeps_gradients
         if kind is Kind.SEND:
@@ -79,14 +106,22 @@ def replay(
             device.gradients += segment.forward_gradients * makes_gradients
             device.activations += segment.held - segment.received
             device.reach(max(segment.forward_peak - segment.held, 0))
-            if index == len(segments) - 1 and job.keeps_logits and job.loss != "whole":
+            device.activations += segment.lingering + segment.handed * (index < last)
+            if index:
+                devices[own[index - 1].stage].activations -= own[index - 1].handed
+            for earlier in own if index == last else ():
+                devices[earlier.stage].activations -= earlier.lingering
+            if index == last and job.keeps_logits and job.loss != "whole":
                 device.activations += logits // n_parts
-            if index == len(segments) - 1 and part == n_parts - 1 and job.keeps_logits:
+            if index == last and part == n_parts - 1 and job.keeps_logits:
                 # The joined logits, or for a loss on them their softmax and two gradients.
                 device.reach(logits * (3 if job.loss == "whole" else n_parts > 1))
         elif kind is Kind.BACKWARD:
-            device.reach(segment.first_backward_peak if makes_gradients else segment.backward_peak)
-            incoming = segments[index + 1].returned if index + 1 < len(segments) else 0
+            if makes_gradients:
+                device.reach(segment.first_backward_peak, segment.gradients_at_peak)
+            else:
+                device.reach(segment.backward_peak)
+            incoming = own[index + 1].returned if index < last else 0
             device.gradients += segment.backward_gradients * makes_gradients
             device.activations += sum(debt.held for debt in segment.debts) + segment.returned - segment.held - incoming
             device.debts.extend((debt, makes_gradients) for debt in segment.debts)

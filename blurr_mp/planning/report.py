@@ -67,11 +67,15 @@ class Report:
 
     def _table(self) -> list[list[str]]:
         rows = [["device", "blocks", *_PARTS, "peak", "capacity", "fits"]]
-        for (device, blocks), usage, capacity, fits in zip(
-            self.device_map.items(), self.usage, self.capacities, self._verdicts, strict=True
-        ):
+        devices = zip(
+            self.device_map, self.device_map.values(), self.usage, self.capacities, self._verdicts, strict=True
+        )
+        # The ranks of one pipeline stage are alike, and share a row.
+        for _, group in groupby(devices, lambda device: device[1:] if self.layout else device):
+            (first, blocks, usage, capacity, fits), *others = group
             sizes = map(format_bytes, [*asdict(usage).values(), usage.total, capacity])
-            rows.append([str(device), spans(blocks), *sizes, "yes" if fits else "NO"])
+            name = f"{first}-{others[-1][0]}" if others else str(first)
+            rows.append([name, spans(blocks), *sizes, "yes" if fits else "NO"])
         return rows
 
     def _lines(self) -> list[str]:
@@ -134,13 +138,17 @@ class Report:
             heights = [getattr(usage, part) / unit for usage in self.usage]
             ax.bar(at, heights, 0.7, bottom=bottom, label=part)
             bottom = [low + height for low, height in zip(bottom, heights, strict=True)]
-        for label, share, style in (("less headroom", 1 - self.headroom, ":"), ("capacity", 1, "-")):
+        for label, share, style in (
+            (f"less {self.headroom:.0%} headroom", 1 - self.headroom, ":"),
+            ("capacity", 1, "-"),
+        ):
             levels = [capacity * share / unit for capacity in self.capacities]
             ax.hlines(levels, [x - 0.45 for x in at], [x + 0.45 for x in at], "black", style, label=label)
         ax.set_xticks(at, [str(device) for device in self.device_map])
         ax.set(xlabel="device", ylabel=f"{name} at the peak", title="It fits" if self.fits else "It does not fit")
         ax.set_ylim(0, 1.06 * max(*bottom, max(self.capacities) / unit))
-        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        lines, stacks = ax.collections[-2:], ax.containers[-len(_PARTS) :]
+        ax.legend(handles=[*stacks, *lines][::-1], loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         return ax
 
 
@@ -154,15 +162,17 @@ def plot_timeline(actions: Sequence[Action], segments: Sequence[Segment], names:
     """Draw a schedule as a row for each device, with its idle share. Returns the axes."""
     ax, end = ax or _new_axes(10, 1.4 + 0.45 * len(names)), max(action.end for action in actions)
     kinds = {Kind.FORWARD: "forward", Kind.BACKWARD: "backward", Kind.WEIGHTS: "weight gradients"}
-    labels = []
+    labels, drawn = [], {}
     for stage, name in enumerate(names):
         own = [action for action in actions if segments[action.segment].stage == stage and action.kind in kinds]
         for colour, (kind, label) in enumerate(kinds.items()):
             bars = [(100 * a.start / end, 100 * (a.end - a.start) / end) for a in own if a.kind is kind]
             style = {"facecolor": f"C{colour}", "edgecolor": "white", "linewidth": 0.3}
-            ax.broken_barh(bars, (stage - 0.4, 0.8), label=None if stage else label, **style)
+            if bars:
+                drawn[colour] = ax.broken_barh(bars, (stage - 0.4, 0.8), label=label, **style)
         labels.append(f"{name}, {max(0, 1 - sum(a.end - a.start for a in own) / end):.0%} idle")
     ax.set_yticks(range(len(names)), labels)
     ax.set(xlim=(0, 100), ylim=(len(names) - 0.5, -0.5), xlabel="% of the step, as the planner estimates it")
-    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    handles = [drawn[colour] for colour in sorted(drawn)]
+    ax.legend(handles=handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     return ax

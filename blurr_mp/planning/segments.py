@@ -29,6 +29,13 @@ class Debt(NamedTuple):
     gradients: int
 
 
+class Tied(NamedTuple):
+    """What tied weights change in one unit's backward pass."""
+
+    summed: int  # A dry run adds a later user's gradient into a new tensor, where a real step adds in place.
+    waiting: int  # Within one segment, autograd keeps a later user's gradient until the first user's is made.
+
+
 @dataclass
 class Segment:
     stage: int
@@ -39,15 +46,26 @@ class Segment:
     received: int = 0  # From the segment before
     returned: int = 0  # To it, in backward
     held: int = 0  # From the end of a micro-batch's forward pass to its backward pass
+    lingering: int = 0  # From there to the end of the model's forward pass
+    handed: int = 0  # From there to the next segment's forward pass, where it has no backward pass
     forward_peak: int = 0  # Above the level before the forward pass
     backward_peak: int = 0  # Above the level before the backward pass
     first_backward_peak: int = 0  # The same for the first micro-batch, which makes the gradients
+    gradients_at_peak: int = 0  # Those made before that peak
     forward_gradients: int = 0  # Made by a fused loss
     backward_gradients: int = 0
     casts: int = 0
     reductions: int = 0
     has_backward: bool = False
     debts: list[Debt] = field(default_factory=list)
+    rows: int = 0  # Of the micro-batch that these costs are for
+
+    def with_rows(self, rows: int) -> Segment:
+        """For a smaller micro-batch: what it holds shrinks in proportion, and its passing peaks are taken to stay."""
+        names = "received", "returned", "held", "lingering", "handed", "forward_peak"
+        shrunk: dict[str, Any] = {name: getattr(self, name) * rows // self.rows for name in names}
+        debts = [debt._replace(held=debt.held * rows // self.rows) for debt in self.debts]
+        return replace(self, **shrunk, debts=debts, rows=rows)
 
     @property
     def seconds(self) -> float:
@@ -85,6 +103,12 @@ class Costs:
         for n_bytes, trains, users in self.tensors:
             self.weights[max(users)] += n_bytes
             self.gradients[max(users)] += n_bytes * trains
+        fused = len(structure.units) - 1 if job.fuses and structure.fusable_head else None
+        self._ties = [
+            (n_bytes, [user for user in users if user != fused])
+            for n_bytes, trains, users in self.tensors
+            if trains and len(users) > 1
+        ]
         self.self_checkpointed = any(getattr(module, "gradient_checkpointing", False) for module in core.modules())
 
     def units(self, rows: int, manner: Manner = "plain") -> list[UnitCost]:
@@ -115,6 +139,15 @@ class Costs:
                     resident.largest = max(resident.largest, n_bytes)
         return found
 
+    def _tied_gradients(self, position: int, run: list[int]) -> Tied:
+        summed = waiting = 0
+        for n_bytes, users in self._ties:
+            summed += n_bytes * (position in users and position < max(users))
+            waiting += n_bytes * (
+                any(run[0] <= u <= position for u in users) and any(position < u <= run[-1] for u in users)
+            )
+        return Tied(summed, waiting)
+
     def segments(self, stages: Sequence[int], rows: int, recomputed: Collection[int], defer: bool) -> list[Segment]:
         """`stages` has an entry for each unit, and a last one for the loss."""
         usual = self.units(rows, "defer" if defer else "plain")
@@ -123,39 +156,51 @@ class Costs:
             if unit.block in recomputed:
                 costs[position] = self.units(rows, "recompute")[position]
         runs = [list(run) for _, run in groupby(range(len(stages)), key=stages.__getitem__)]
-        found = [_join(stages[run[0]], [(costs[at], self.gradients[at]) for at in run], run[0] > 0) for run in runs]
+        found = [Segment(stages[run[0]], rows=rows) for run in runs]
+        for segment, run in zip(found, runs, strict=True):
+            _add_forward(segment, [costs[at] for at in run], receives=run[0] > 0)
+            _add_backward(segment, [(costs[at], self.gradients[at], self._tied_gradients(at, run)) for at in run])
         if self.job.fuses and self.structure.fusable_head:
             found[-1].forward_gradients = moved = min(self.gradients[-2], found[-1].backward_gradients)
             found[-1].backward_gradients -= moved
+            found[-1].gradients_at_peak = max(found[-1].gradients_at_peak - moved, 0)
             found[-1].first_backward_peak = max(found[-1].first_backward_peak - moved, found[-1].backward_peak)
         return found
 
 
-def _join(stage: int, units: list[tuple[UnitCost, int]], receives: bool) -> Segment:
-    first, last = units[0][0], units[-1][0]
-    segment = Segment(stage, received=first.inputs * receives, returned=first.input_gradients * receives)
+def _add_forward(segment: Segment, units: list[UnitCost], receives: bool) -> None:
+    segment.received, segment.returned = units[0].inputs * receives, units[0].input_gradients * receives
     level, loose = segment.received, 0
-    for cost, _ in units:
-        segment.forward_peak = max(segment.forward_peak, level + loose + cost.forward.peak - cost.casts)
+    for cost in units:
+        start = level + max(loose, segment.lingering)  # The one may be the other.
+        segment.forward_peak = max(segment.forward_peak, start + cost.forward.peak - cost.casts)
+        segment.lingering += cost.lingering
         level, loose = level + cost.saved, 0 if cost.output_saved else cost.output
         segment.forward_seconds += cost.forward.seconds
         segment.forward_launches += cost.forward.launches
         segment.casts += cost.casts
         segment.reductions += cost.reductions
         segment.has_backward |= cost.has_backward
-    segment.held = level + loose if segment.has_backward else 0
+    segment.held, segment.handed = (level + loose, 0) if segment.has_backward else (0, loose)
+
+
+def _add_backward(segment: Segment, units: list[tuple[UnitCost, int, Tied]]) -> None:
     # Backward starts from the last output and its gradient, and keeps both to the end.
-    level, made = 0, 0
-    for cost, gradients in reversed(units):
+    level = made = passed_back = 0
+    last = units[-1][0]
+    for cost, gradients, tied in reversed(units):
         if cost.has_backward:
             start = level if cost is last and level == 0 else level + cost.output * (not cost.output_saved)
-            segment.backward_peak = max(segment.backward_peak, start + cost.backward.peak)
-            segment.first_backward_peak = max(segment.first_backward_peak, start + made + cost.backward.first_peak)
+            start += max(passed_back - cost.output, 0)  # For what blocks share: a position bias, an encoder's output
+            start -= tied.summed
+            segment.backward_peak = max(segment.backward_peak, start + tied.waiting + cost.backward.peak)
+            if (first_peak := start + made + cost.backward.first_peak) > segment.first_backward_peak:
+                segment.first_backward_peak, segment.gradients_at_peak = first_peak, made
             segment.backward_seconds += cost.backward.seconds
             segment.backward_launches += cost.backward.launches
         late = gradients - cost.backward.new_gradients if cost.owed else 0
         if cost.owed:
             segment.debts.append(Debt(cost.weights.seconds, cost.weights.launches, cost.owed, late))
         level, made = level + cost.owed - cost.saved, made + gradients - late
+        passed_back = cost.input_gradients
     segment.backward_gradients = made
-    return segment

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from .advice import advise
+from .job import PRECISIONS
 from .report import Report
 from .search import Candidate, Choices, Search
 from .segments import Costs
@@ -22,11 +23,7 @@ def describe(costs: Costs) -> str:
     job, (rows, length, target_length) = costs.job, costs.job.sizes
     count = sum(param.numel() for param in costs.core.parameters())
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
-    precision = (
-        str(job.half).replace("torch.", "").replace("float", "f" if "b" in str(job.half) else "fp")
-        if job.half
-        else "fp32"
-    )
+    precision = next(name for name, half in PRECISIONS.items() if half == job.half)
     tokens = f"{length} + {target_length}" if target_length else length
     return f"{type(costs.core).__name__}, {size} parameters: {rows} rows of {tokens} tokens in {precision}"
 

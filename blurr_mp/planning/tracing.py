@@ -61,6 +61,7 @@ class UnitCost:
     output_saved: bool = False
     has_backward: bool = False
     saved: int = 0  # What it leaves for the backward pass
+    lingering: int = 0  # What only the model's own variables keep, until its forward pass ends
     owed: int = 0  # What its deferred weight gradients keep
     casts: int = 0  # Its weights in the autocast dtype, kept for the whole step
     reductions: int = 0  # Bytes summed between the ranks that share its layers
@@ -73,7 +74,7 @@ _SPARSE = {"embedding", "index", "index_select", "gather", "scatter_add_", "nll_
 
 class _Ledger(TorchDispatchMode):
     def __init__(self, speed: Speed) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.speed, self.live = speed, 0
         self.unit, self.current = UnitCost(), Pass()
         self.storages: dict[int, tuple[int, UnitCost]] = {}
@@ -139,6 +140,7 @@ class _Trace:
         self.costs = [UnitCost() for _ in range(len(structure.units) + 1)]
         self.outputs: list[tuple[UnitCost, weakref.ref[Any]]] = []
         self.position = -1
+        self.lingering: dict[int, tuple[int, UnitCost]] = {}
         self.split = TensorSplit(self.bare, structure, _CountingPeers(tp, self.ledger)) if tp > 1 else None
         for param in self.bare.parameters():
             if self.split:
@@ -155,6 +157,8 @@ class _Trace:
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.position += 1
+        if self.structure.units[self.position] == self.structure.blocks[-1]:
+            self._note_lingering(tensors_in((args, kwargs)))
         if self._is_traced():
             self._begin(self.costs[self.position], (args, kwargs))
 
@@ -227,7 +231,14 @@ class _Trace:
             self._note_owed(deferred)
         return [self.costs[unit.traced_as] for unit in self.structure.units] + [self.costs[-1]]
 
+    def _note_lingering(self, in_use: list[Tensor]) -> None:
+        passing = {id(tensor.untyped_storage()) for tensor in (in_use[0], *tensors_in(self.latest)[:1])}
+        self.lingering = {key: entry for key, entry in self.ledger.storages.items() if key not in passing}
+
     def _note_saved(self, casts: list[Tensor]) -> None:
+        for key, entry in self.lingering.items():
+            if self.ledger.storages.get(key) is not entry:
+                entry[1].lingering += entry[0]
         cast_keys = {id(tensor.untyped_storage()) for tensor in casts}
         for key, (n_bytes, cost) in self.ledger.storages.items():
             cost.casts += n_bytes * (key in cast_keys)

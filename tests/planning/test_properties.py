@@ -1,0 +1,121 @@
+"""What holds for every division, schedule and plan."""
+
+from collections import Counter
+from itertools import combinations_with_replacement, pairwise
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from zoo import tiny, tiny_config
+
+from blurr_mp.all import plan_training
+from blurr_mp.model.structure import Sizes, read_structure
+from blurr_mp.planning.balance import divide
+from blurr_mp.planning.job import Job, Speed, nominal_speed
+from blurr_mp.planning.schedule import Kind, Style, forward_schedule, training_schedule
+from blurr_mp.planning.search import Choices, Search
+from blurr_mp.planning.segments import Costs, Debt, Segment
+
+
+@given(
+    blocks=st.lists(st.tuples(st.integers(1, 9), st.integers(1, 4)), min_size=1, max_size=7),
+    stages=st.lists(st.tuples(st.integers(0, 12), st.integers(0, 16)), min_size=1, max_size=4),
+)
+@settings(max_examples=200)
+def test_division_is_as_good_as_the_best_of_all(blocks, stages):
+    (work, sizes), (extra, room) = zip(*blocks, strict=True), zip(*stages, strict=True)
+
+    def busiest(cuts):
+        runs = [slice(*pair) for pair in pairwise([0, *cuts, len(work)])]
+        fits = all(sum(sizes[run]) <= free for run, free in zip(runs, room, strict=True))
+        return max(sum(work[run]) + more for run, more in zip(runs, extra, strict=True)) if fits else None
+
+    possible = [*filter(None, map(busiest, combinations_with_replacement(range(len(work) + 1), len(room) - 1)))]
+    counts = divide(work, extra, sizes, room)
+    if not possible:
+        assert counts is None
+    else:
+        assert sum(counts) == len(work)
+        assert busiest([sum(counts[:stage]) for stage in range(1, len(room))]) == min(possible)
+
+
+@st.composite
+def pipelines(draw):
+    stages, seconds = list(range(draw(st.integers(1, 4)))), st.integers(1, 5)
+    stages += [0] * (len(stages) > 1 and draw(st.booleans()))  # A tied head
+    backlog = draw(st.integers(0, 3))
+    segments = [
+        Segment(stage, draw(seconds), draw(seconds), received=10**9, returned=10**9, has_backward=True)
+        for stage in stages
+    ]
+    for segment in segments if backlog else ():
+        segment.debts = [Debt(1.0, 1, 1, 1)] * draw(st.integers(0, 2))
+    return segments, draw(st.integers(1, 9)), Style(backlog, draw(st.none() | st.integers(1, 4)))
+
+
+@given(pipelines())
+def test_a_schedule_has_every_pass_once_and_in_order(pipeline):
+    segments, n_parts, style = pipeline
+    actions = training_schedule(segments, n_parts, style, Speed())
+    way = [(kind, index) for index in range(len(segments)) for kind in (Kind.SEND, Kind.FORWARD)][1:]
+    way += [({Kind.SEND: Kind.RETURN, Kind.FORWARD: Kind.BACKWARD}[kind], index) for kind, index in reversed(way)]
+    for part in range(n_parts):
+        own = [action for action in actions if action.part == part and action.kind is not Kind.WEIGHTS]
+        assert [action[:2] for action in own] == way
+        assert all(earlier.end <= later.start for earlier, later in pairwise(own))
+    owed, in_flight = Counter(), 0
+    for kind, index, *_ in actions:
+        owed[segments[index].stage] += {Kind.BACKWARD: len(segments[index].debts), Kind.WEIGHTS: -1}.get(kind, 0)
+        in_flight += {Kind.FORWARD: 1, Kind.BACKWARD: -1}.get(kind, 0) * (index == 0)
+        assert min(owed.values()) >= 0
+        assert in_flight <= (style.in_flight or n_parts)
+    assert not any(owed.values())
+
+
+@given(pipelines())
+def test_a_forward_schedule_takes_every_part_through_every_segment(pipeline):
+    segments, n_parts, _ = pipeline
+    actions = forward_schedule(segments, n_parts, Speed())
+    for part in range(n_parts):
+        passes = [action.segment for action in actions if action.part == part and action.kind is Kind.FORWARD]
+        assert passes == list(range(len(segments)))
+
+
+@given(
+    family=st.sampled_from(["gpt2", "llama", "t5"]),
+    capacities=st.lists(st.integers(150, 1500).map(lambda kib: kib * 1024), min_size=1, max_size=4),
+    rows=st.sampled_from([1, 3, 4]),
+    headroom=st.sampled_from([0, 0.08, 0.3]),
+)
+@settings(max_examples=25)
+def test_a_plan_has_every_block_once_is_repeatable_and_fits_if_it_says_so(family, capacities, rows, headroom):
+    plan, again = (
+        plan_training(tiny_config(family), capacities, batch_size=rows, seq_len=32, headroom=headroom) for _ in range(2)
+    )
+    assert sorted(block for blocks in plan.device_map.values() for block in blocks) == [0, 1, 2, 3]
+    assert 1 <= plan.micro_batches <= rows
+    assert plan.fits == all(p <= c * (1 - headroom) for p, c in zip(plan.peak_bytes, capacities, strict=True))
+    for name in ("device_map", "peak_bytes", "micro_batches", "checkpointed_blocks", "offload_optimizer"):
+        assert getattr(plan, name) == getattr(again, name)
+
+
+@pytest.fixture(scope="module")
+def costs():
+    with torch.device("meta"):
+        model = tiny("gpt2", num_hidden_layers=8)
+    return Costs(model, read_structure(model), Job(Sizes(4, 64)), nominal_speed(32))
+
+
+@given(share=st.floats(0.05, 0.95), n_stages=st.integers(1, 2))
+@settings(max_examples=15)
+def test_no_checkpointed_block_could_be_spared(costs, share, n_stages):
+    def best(room, **choices):
+        return Search(costs, [room] * n_stages, Choices(parts=2, offload=False, **choices)).best()
+
+    none, every = (best(2**30, recomputed=frozenset(blocks), style=Style()) for blocks in ((), range(8)))
+    low, high = (max(usage.total for usage in found.usage) for found in (every, none))
+    plan = best(room := low + share * (high - low), stages=every.stages, style=Style())
+    assert plan.recomputed and not plan.excess
+    for block in plan.recomputed:
+        assert best(room, stages=plan.stages, style=plan.style, recomputed=plan.recomputed - {block}).excess
