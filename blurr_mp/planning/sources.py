@@ -67,6 +67,7 @@ def _read_mapping(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} has {path.stat().st_size:,} bytes, which is too large for a config.")
     raw = path.read_bytes()
     text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    text = text.replace("\u00a0", " ")  # Pasted from a web page
     try:
         content = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text.expandtabs(2))
     except (ValueError, RecursionError, yaml.YAMLError) as error:
@@ -94,6 +95,9 @@ def _from_neox(path: Path, content: dict[str, Any]) -> Source:
         raise ValueError(
             f"{path}: hidden-size {sizes['hidden-size']} does not divide into {sizes['num-attention-heads']} heads."
         )
+    for key in ("no-weight-tying", "gpt-j-residual"):
+        if not isinstance(given.get(key, False), bool):
+            raise ValueError(f"{path} gives {key}: {given[key]!r:.40}. It must be true or false, without quotes.")
     vocab = sizes.get("padded-vocab-size") or sizes.get("vocab-size")
     settings = {
         "num_hidden_layers": sizes["num-layers"],

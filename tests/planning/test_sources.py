@@ -28,8 +28,13 @@ def test_devices(devices, expected):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [(NEOX, "utf-8"), (NEOX.replace("\n", "\r\n"), "utf-8-sig"), (NEOX.replace("  ", "\t"), "utf-16")],
-    ids=["plain", "windows", "tabs"],
+    [
+        (NEOX, "utf-8"),
+        (NEOX.replace("\n", "\r\n"), "utf-8-sig"),
+        (NEOX.replace("  ", "\t"), "utf-16"),
+        (NEOX.replace(": ", ":\u00a0"), "utf-8"),
+    ],
+    ids=["plain", "windows", "tabs", "pasted"],
 )
 def test_a_neox_file(text, encoding):
     core, notes, length = model_source(saved(text, encoding=encoding))
@@ -94,13 +99,14 @@ def test_a_bad_argument_is_named(changes, message):
         ("a.yml", PLAIN.replace(": 2", ": 1000000"), "1000000"),
         ("a.yml", PLAIN.replace(": 2", ": two"), "num-layers: 'two'"),
         ("a.yml", PLAIN.replace(": 4", ": 5"), "32 does not divide into 5 heads"),
+        ("a.yml", PLAIN + "no-weight-tying: 'true'", "no-weight-tying: 'true'"),
         ("a.yml", "", "no keys and values"),
         ("a.yml", NEOX[:200], "Cannot read a.yml"),
         ("a.json", json.dumps({"n_layer": 2}), "lacks model_type"),
         ("a.json", json.dumps({"model_type": "llama"}), "lacks num_hidden_layers, hidden_size"),
         ("a.json", json.dumps({"model_type": "gpt2", "n_layer": 2, "n_embd": 12 * 10**9}), "12000000000"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_config_is_refused(name, text, message):
     with pytest.raises(ValueError, match=message):
