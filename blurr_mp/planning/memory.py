@@ -114,8 +114,9 @@ def replay(
             if index == last and job.keeps_logits and job.loss != "whole":
                 device.activations += logits // n_parts
             if index == last and part == n_parts - 1 and job.keeps_logits:
-                # The joined logits, or for a loss on them their softmax and two gradients.
-                device.reach(logits * (3 if job.loss == "whole" else n_parts > 1))
+                # The joined logits, and for a loss on them their softmax and two gradients. They and one gradient stay.
+                device.reach(logits * (4 if job.loss == "whole" else n_parts > 1))
+                device.activations += 2 * logits * (job.loss == "whole")
         elif kind is Kind.BACKWARD:
             if makes_gradients:
                 device.reach(segment.first_backward_peak, segment.gradients_at_peak)

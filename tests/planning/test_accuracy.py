@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch.nn.functional as F
 from oracle import assert_same, weights
 
 from blurr_mp.all import ModelParallelCallback
@@ -33,6 +34,16 @@ bench = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchm
 def test_every_peak_is_predicted(name, follows_plan):
     plan, peaks = bench.compare(bench.JOBS[name], follows_plan)
     assert plan.peak_bytes == pytest.approx(peaks, rel=bench.TOLERANCE)
+
+
+@pytest.mark.parametrize(("family", "parts"), [("gpt2", 8), ("llama", 8), ("llama", 1)])
+def test_a_loss_on_the_whole_batchs_logits_is_predicted(family, parts):
+    def loss(logits, targets):
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    job, callback = bench.Job(family, vocab=3000), ModelParallelCallback(micro_batches=parts)
+    _, peaks = bench.train(job.build(), job.batch(), [2**30] * 2, callback, loss_func=loss)
+    assert callback.plan.peak_bytes == pytest.approx(peaks, rel=bench.TOLERANCE)
 
 
 def test_fused_loss_needs_a_fraction_of_the_peers_memory():
