@@ -5,6 +5,7 @@ import tracemalloc
 
 import pytest
 import torch
+import transformers as hf
 from fastai.callback.core import Callback
 from hardware import use_devices, vgpu
 from hypothesis import given
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from oracle import Record, assert_same, assert_trains_like_plain, learner, plain_logits, plain_run, weights
 from zoo import batch, batches, tiny
 
-from blurr_mp.all import FusedAdamW
+from blurr_mp.all import FusedAdamW, plan_training
 from blurr_mp.planning.schedule import Kind, Style
 from blurr_mp.planning.search import Choices
 from blurr_mp.step.batches import cut_rows, deal_rows
@@ -136,3 +137,10 @@ def test_memory_stays_flat_over_300_steps_of_changing_lengths():
     assert all(late <= early + 1024 for early, late in zip(early_bytes, late_bytes, strict=True))
     assert late_tensors - early_tensors <= 69  # fastai's Recorder keeps each step's loss.
     assert late_host - early_host < 69 * 1024
+
+
+def test_fewer_micro_batches_where_the_host_cannot_keep_up():
+    medium = hf.GPT2Config(n_layer=24, n_embd=1024, n_head=16)
+    chosen = [plan_training(medium, f"{count}x80GiB", batch_size=16, seq_len=1024).micro_batches for count in (2, 8)]
+    short = plan_training(medium, "2x80GiB", batch_size=16, seq_len=32, precision="bf16").micro_batches
+    assert chosen[0] == 16 and short == 1 < chosen[1] < 16

@@ -95,6 +95,7 @@ class Engine(ABC):
     def plot_schedule(self, ax: Any) -> Any: ...
 
     def whole_model(self) -> Any:
+        """The core, or where this process holds only a part of it, a twin without data."""
         return self.core
 
     def part_overhead(self, costs: Costs) -> int:

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from .driver import Driver
-from .longest import fullest_batch, largest_sizes
+from .longest import fullest_batch
 from .precision import mixed_precision
 from ..planning.options import is_count
 from ..step.batches import Batch
@@ -78,7 +78,7 @@ def find_batch_size(driver: Driver, max_bs: int) -> int:
             with suppress(torch.OutOfMemoryError):  # The layout is then made for the first size that is tried.
                 planner.plan_ahead()
         sample = planner.sample()
-        longest = largest_sizes(learn.dls.train, sample.sizes)
+        longest = planner.largest(learn.dls.train, sample)
         (folder := learn.path / learn.model_dir).mkdir(parents=True, exist_ok=True)
         scratch = undo.enter_context(tempfile.TemporaryDirectory(dir=folder))
         saved = driver.save(engine.agree(Path(scratch).resolve() / "before"))

@@ -74,9 +74,7 @@ class ModelParallelCallback(Callback):
 
     def _join(self, learn: Learner) -> None:
         check_layout(self._options.layout)
-        if isinstance(earlier := learn.model, ModelParallelWrapper) and earlier._ranks:
-            self._driver = Driver(learn, earlier._ranks.adopt(self._options))
-        elif not isinstance(earlier, ModelParallelWrapper):
+        if not isinstance(earlier := learn.model, ModelParallelWrapper):
             learn.model = ModelParallelWrapper(earlier, self._device_map, self._loss_device, _as_asked=True)
         elif self._device_map is not None or self._loss_device is not None:
             read_map(
@@ -84,7 +82,7 @@ class ModelParallelCallback(Callback):
             )
             move_state(learn.opt, to_host=True)  # Only now that the map is known to be good.
             earlier._split(self._device_map, self._loss_device or earlier._loss_device)
-        self._driver = self._driver if learn.model._ranks else None
+        self._driver = None
         self._driver_for(learn)
 
     def _driver_for(self, learn: Learner) -> Driver:
@@ -107,7 +105,10 @@ class ModelParallelCallback(Callback):
             return LocalEngine(core, self._options, model._loss_device, self._pinned)
         from blurr_mp.mesh.engine import MeshEngine  # torch.distributed's engines are slow to import.
 
-        model._ranks = engine = MeshEngine(core, self._options)
+        engine: MeshEngine = (
+            model._ranks.adopt(self._options) if model._ranks else MeshEngine(model.hf_model, self._options)
+        )
+        model._ranks = engine
         return engine
 
     def __getstate__(self) -> dict[str, Any]:

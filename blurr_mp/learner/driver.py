@@ -30,7 +30,6 @@ from . import exactness
 from .checkpoints import load_checkpoint, save_checkpoint
 from .exporting import export_learner
 from .fastai_internals import aim_loaders, backward_and_step, forget_batch, stock
-from .longest import largest_sizes
 from .losses import LMLoss, TokenTotals, UnbuiltLogits
 from .optimizer import step_optimizer
 from .precision import adapt_callbacks, mixed_precision
@@ -118,6 +117,8 @@ class Driver:
         for cb in learn.cbs if starts else ():
             if isinstance(cb, LRFinder):  # It loads its file only where it finds one, and the first rank wrote it.
                 cb.tmp_p = self.engine.agree(cb.tmp_p)
+                if self.engine.any(not (learn.path / learn.model_dir / cb.tmp_p).exists()):
+                    raise ValueError(f"lr_find needs {learn.path / learn.model_dir} on a disk that all ranks share.")
 
     def fit(self) -> None:
         self.planner.planned = None
@@ -154,6 +155,7 @@ class Driver:
 
     def compute_batch(self) -> None:
         learn, engine, planner = self.learn, self.engine, self.planner
+        learn.xb, learn.yb = engine.agree((learn.xb, learn.yb))  # A callback may have changed them at random.
         if len(learn.xb) != 1:
             raise ValueError(f"Got a batch with {len(learn.xb)} inputs. Put them in one mapping: (inputs, targets).")
         batch = make_batch(engine.core, engine.structure, learn.xb[0], learn.yb)
@@ -163,7 +165,7 @@ class Driver:
         scale, self.steps = exactness.gradient_scale(learn, len(batch.rows)) if trains else (None, True)
         objective = planner.objective(batch, scale)
         if trains:
-            planner.plan(batch, objective, batch.sizes if planner.planned else largest_sizes(learn.dl, batch.sizes))
+            planner.plan(batch, objective, batch.sizes if planner.planned else planner.largest(learn.dl, batch))
         elif engine.needs_plan:
             planner.plan_ahead()
         learn.yb = map_tensors(lambda tensor: tensor.to(engine.loss_device), learn.yb)
@@ -216,6 +218,9 @@ class Driver:
         if not (engine.core.config.is_encoder_decoder and engine.structure.per_token and find_tokenizer(learn.dls)):
             return stock(learn, "predict")(item, rm_type_tfms, with_input)
         with self.reconciling_types():
+            if engine.needs_plan:
+                with engine.guarded():
+                    self.planner.plan_ahead()
             prediction = generated_prediction(learn, learn.dls.test_dl([item], rm_type_tfms=rm_type_tfms))
         return prediction if with_input else prediction[1:]
 

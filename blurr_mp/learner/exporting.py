@@ -43,7 +43,10 @@ def save_folder(learn: Learner, engine: Engine, folder: Path) -> None:
         prefix = "base_model.model." if is_peft(hf_model) else ""
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
             (made := Path(scratch, "model")).mkdir()
-            hf_model.save_pretrained(made, state_dict={prefix + k: v.detach() for k, v in weights.items()})
+            # The class's method: a model that is spread over ranks refuses the call on itself.
+            type(hf_model).save_pretrained(
+                hf_model, made, state_dict={prefix + k: v.detach() for k, v in weights.items()}
+            )
             if tokenizer := find_tokenizer(learn.dls):
                 tokenizer.save_pretrained(made)
             fresh = {file.relative_to(made) for file in made.rglob("*") if file.is_file()}

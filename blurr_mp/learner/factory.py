@@ -21,7 +21,7 @@ from .losses import LMLoss, TokenAccuracy, TokenPerplexity
 from .optimizer import FusedAdamW
 from .splitter import hf_splitter
 from ..local.parallelize import split_model
-from ..mesh.world import launched_ranks
+from ..mesh.world import convert_later, launched_ranks
 from ..model.structure import read_structure
 
 # %% auto #0
@@ -51,7 +51,8 @@ def get_hf_objects(
 ) -> tuple[str, Any, Any, Any]:
     """The architecture's name, the config, the tokenizer and the model, in fp32 unless told, with padding set up.
 
-    With a `device_map`, each weight goes from the file straight to its device.
+    With a `device_map`, each weight goes from the file straight to its device. Under `torchrun` it always does, and
+    takes its type, when the `Learner` first uses the model.
     """
     options = dict(model_kwargs or {})
     device_map, dtype = options.pop("device_map", None), options.pop("dtype", options.pop("torch_dtype", torch.float32))
@@ -64,9 +65,12 @@ def get_hf_objects(
             config.num_labels = 2  # distilgpt2's config says 1, which would make a regression of it.
     tokenizer = AutoTokenizer.from_pretrained(name, **(tokenizer_kwargs or {}))
     # In the file's own type the weights are only mapped, and take no memory until each is moved.
-    model = model_cls.from_pretrained(name, config=config, dtype=dtype if device_map is None else "auto", **options)
+    mapped = device_map is not None or launched_ranks() > 1
+    model = model_cls.from_pretrained(name, config=config, dtype="auto" if mapped else dtype, **options)
     _set_up_padding(tokenizer, model)
-    if device_map is not None and launched_ranks() == 1:
+    if launched_ranks() > 1:
+        convert_later(model, model.dtype if dtype == "auto" else dtype)
+    elif device_map is not None:
         split_model(model, device_map, None if dtype == "auto" else dtype)
         model.config.dtype = model.dtype
     return model.config.model_type, model.config, tokenizer, model

@@ -87,8 +87,9 @@ def adapt_callbacks(learn: Learner) -> None:
         if isinstance(cb, fp16.NonNativeMixedPrecision):
             raise ValueError("to_non_native_fp16() needs all weights on one device. Use to_fp16() or to_bf16().")
         for ours in (MixedPrecision, GradientClip):
-            if type(cb) is ours.__base__:
-                object.__setattr__(cb, "__class__", ours)  # fastai's own setter would warn of shadowing.
+            if isinstance(cb, ours.__bases__) and not isinstance(cb, ours):
+                adapted = ours if type(cb) is ours.__base__ else type(type(cb).__name__, (type(cb), ours), {})
+                object.__setattr__(cb, "__class__", adapted)  # fastai's own setter would warn of shadowing.
 
 
 def mixed_precision(learn: Learner) -> Any:
@@ -96,9 +97,9 @@ def mixed_precision(learn: Learner) -> Any:
     return next((cb for cb in reversed(learn.cbs) if isinstance(cb, MixedPrecision) and cb.run), None)
 
 # %% ../../nbs/learner/precision.ipynb #4e5ab81d
-def weights_to_promote(core: Any, autocasts: bool, may_train: Container[Tensor] = frozenset()) -> list[str]:
+def weights_to_promote(core: Any, autocasts: bool, may_train: Container[str] = frozenset()) -> list[str]:
     halves = {name: p for name, p in core.named_parameters() if p.dtype in (torch.float16, torch.bfloat16)}
-    trainable = [name for name, param in halves.items() if param.requires_grad or param in may_train]
+    trainable = [name for name, param in halves.items() if param.requires_grad or name in may_train]
     return trainable if autocasts or not trainable else list(halves)
 
 

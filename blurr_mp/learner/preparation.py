@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -78,8 +78,9 @@ class Planner:
         if not any(trainable):
             raise ValueError("Every parameter is frozen, so there is nothing to train. Call learn.unfreeze().")
         # Weights that are spread over ranks cannot change their type later, when they are unfrozen.
-        may_train = {param for group in learn.opt.param_lists for param in group} if engine.has_peers else set()
-        model, halves = engine.whole_model(), weights_to_promote(engine.core, precision is not None, may_train)
+        stepped = {param for group in learn.opt.param_lists for param in group} if engine.has_peers else set()
+        may_train = {name for name, param in engine.core.named_parameters() if param in stepped}
+        halves = weights_to_promote(model := engine.whole_model(), precision is not None, may_train)
         if halves:
             promote(model := twin(model), halves)
         before = dict(engine.core.named_parameters())
@@ -113,11 +114,18 @@ class Planner:
             raise ValueError(f"The batch cannot be cut (micro_batches={parts!r}): {reason}. Use 'auto' in one process.")
         return reason is not None
 
+    def largest(self, dl: Iterable[object], batch: Batch) -> Sizes:
+        """The sizes to plan for. The first rank's loader decides, as it does the batches."""
+        return self.engine.agree(largest_sizes(dl, batch.sizes))
+
     def sample(self) -> Batch:
         """A training batch, drawn without a trace in the random state."""
         learn, engine = self.learn, self.engine
         state = random_state(learn, engine)
-        inputs, *targets = engine.agree(next(iter(learn.dls.train)))
+        found = engine.agree(next((batch for dl in learn.dls.loaders for batch in dl), None))
+        if found is None:
+            raise ValueError("The Learner's DataLoaders hold no batch, and one is needed to plan for.")
+        inputs, *targets = found
         set_random_state(learn, engine, state)
         return make_batch(engine.core, engine.structure, inputs, targets)
 
@@ -136,4 +144,4 @@ class Planner:
         """Plan for training before it begins."""
         with self.as_in_training():
             batch = self.sample()
-            self.plan(batch, self.objective(batch, 1.0), largest_sizes(self.learn.dls.train, batch.sizes))
+            self.plan(batch, self.objective(batch, 1.0), self.largest(self.learn.dls.train, batch))

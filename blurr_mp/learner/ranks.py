@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from fastai.callback.progress import CSVLogger, ProgressCallback
+from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallback
 from fastai.learner import Learner
 from fastai.optimizer import lamb_step, larc_layer_lr
 from torch import Tensor
@@ -36,7 +36,7 @@ def check_callbacks(learn: Learner) -> None:
 def announce_quietly(learn: Learner, event: str) -> None:
     """Fire `event` on a rank other than the first: without a progress bar, a log file or fastai's own messages."""
     for cb in learn.cbs.sorted("order"):
-        if isinstance(cb, ProgressCallback | CSVLogger):
+        if isinstance(cb, ProgressCallback | ShowGraphCallback | CSVLogger):
             continue
         if type(cb).__module__.startswith("fastai."):
             with redirect_stdout(io.StringIO()):

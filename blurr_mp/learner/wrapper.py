@@ -16,7 +16,7 @@ from ..model.devices import DeviceLike, parse_device
 from ..model.hf_internals import core_of
 from ..model.maps import DeviceMap, Placement
 from ..model.placing import current_placement, device_of
-from ..model.structure import logits_of, read_structure
+from ..model.structure import logits_of, read_structure, spread_by
 from ..model.torch_internals import map_tensors
 from ..step.batches import make_batch
 
@@ -40,7 +40,7 @@ class ModelParallelWrapper(nn.Module):
         self.hf_model = getattr(hf_model, "hf_model", hf_model)
         if not read_structure(core).logits_shape:
             logits_of(core)
-        self._ranks: Any = None  # The engine, once the model is spread over several processes
+        self._ranks: Any = spread_by(core)  # The engine, once the model is spread over several processes
         self._announced = False  # Whether the callback is behind the current call of `reset`
         self._split(None if device_map == "auto" and not _as_asked else device_map, loss_device)
 

@@ -25,16 +25,19 @@ from .groups import join_world
 from .passes import GivenGradient, Passes, seeded
 from .sharding import Root, Sharding
 from .shares import Shares
+from .world import pending_dtype
 from ..model.devices import CPU, room_on
+from ..model.hf_internals import core_of
 from ..model.placing import is_placed, unplace
 from ..model.structure import read_structure
 from ..model.torch_internals import local_part, map_tensors, next_node_number
 from ..planning.advice import twin
-from ..planning.layouts import Cluster, Layout, RankPlan, check_fit, plan_ranks
+from ..planning.layouts import Cluster, Layout, RankPlan, check_fit
 from ..planning.options import Options
 from ..planning.report import plot_timeline, spans
 from ..planning.schedule import rank_schedule
 from ..planning.segments import Costs
+from ..planning.several import plan_ranks
 from ..step.batches import Batch, Cutting, join_rows, take_rows
 from ..step.objectives import Objective, Outcome, autocast_dtype, autocasting
 from ..step.overrides import fusable_head, overriding, recomputing, skipping
@@ -46,19 +49,26 @@ __all__ = []
 T = TypeVar("T")
 
 
+def _refuse_to_save(*_: Any, **__: Any) -> None:
+    raise ValueError("This rank holds only a part of the model. Call learn.save_pretrained(folder) on every rank.")
+
+
 class MeshEngine(Engine):
     has_peers = needs_plan = True
     plan: RankPlan
     shares: Shares
 
-    def __init__(self, core: Any, options: Options) -> None:
-        super().__init__(core, options)
+    def __init__(self, hf_model: Any, options: Options) -> None:
+        super().__init__(core := core_of(hf_model), options)
         check_fit(core, self.structure, options)
         if is_placed(core):
             unplace(core)
         self.world = join_world(options.timeout)
         self.device, self.is_main, self.guard = self.world.device, self.world.rank == 0, Guard(self.world)
-        self.whole = twin(core)
+        self.hf_model, self.whole = hf_model, twin(core)
+        if dtype := pending_dtype(core):
+            for param in self.whole.parameters():
+                param.data = param.data.to(dtype if param.dtype == core.dtype else param.dtype)
         self.sharding: Sharding | None = None
         self._replay: tuple[Any, ...] | None = None
 
@@ -88,10 +98,11 @@ class MeshEngine(Engine):
         return self.report.device_map[self.world.rank] if self.report else list(range(len(self.structure.blocks)))
 
     def refresh(self) -> None:
-        for name, param in self.core.named_parameters():
-            self.whole.get_parameter(name).requires_grad_(param.requires_grad)
+        """The ranks' shares never move."""
 
     def whole_model(self) -> Any:
+        for param, stand_in in zip(self.core.parameters(), self.whole.parameters(), strict=True):
+            stand_in.requires_grad_(param.requires_grad)
         return self.whole
 
     def guarded(self) -> Any:
@@ -109,12 +120,10 @@ class MeshEngine(Engine):
         rooms, sizes = zip(
             *self.world.everyones((room // per_node if self.device == CPU else room, per_node)), strict=True
         )
-        return Cluster(self.world.size, min(sizes), min(rooms), overlaps=self.device != CPU)
+        return Cluster(self.world.size, min(sizes), min(rooms), accelerated=self.device != CPU)
 
     def prepare(self, request: Request) -> None:
         model = request.model
-        for name, param in self.core.named_parameters():
-            model.get_parameter(name).requires_grad_(param.requires_grad)
         self.structure = read_structure(model)
         if request.job.loss == "whole":  # Two passes, each like that of a loss on rows.
             request = request._replace(job=replace(request.job, loss="rows"))
@@ -151,6 +160,11 @@ class MeshEngine(Engine):
             self.sharding.shard(self.root, is_root=True, ignored=foreign)
         self.passes, self.gradients = Passes(self.root, self.structure, shares), Gradients(shares)
         self.needs_plan = False
+        vars(self.core).pop("_blurr_mp_dtype", None)
+        if self.layout != Layout(dp=self.layout.dp):
+            vars(self.core)["_blurr_mp_ranks"] = self
+            for model in (self.core, self.hf_model):
+                vars(model)["save_pretrained"] = _refuse_to_save
 
     def _parts(self, batch: Batch, needs_padding: bool) -> list[list[Batch]]:
         parts, (_, pp, _, _, interleave) = (

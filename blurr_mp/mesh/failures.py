@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -66,6 +67,18 @@ class Guard:
         self._handled: BaseException | None = None
         self._rounds = 0  # Of errors that all ranks shared
         self._name = world.agree(f"blurr_mp/{time.time_ns()}")
+        self._on_host = world.backend == "gloo"
+        if not self._on_host:
+            threading.Thread(target=self.watch, daemon=True).start()
+
+    def watch(self) -> None:
+        """A rank that waits on its device runs no Python and sees no closed connection. Release it from here."""
+        with suppress(dist.DistError, ValueError):  # The job has ended.
+            while not default_store().check([f"{self._name}/failure"]):
+                time.sleep(1)
+            print(f"blurr_mp: {default_store().get(f'{self._name}/failure').decode()}", file=sys.stderr, flush=True)
+            for group in self.world.groups:
+                group.abort()
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -73,7 +86,8 @@ class Guard:
             raise RuntimeError(f"The ranks are no longer connected; start the job again. {self.failure}")
         with ExitStack() as stack:
             if (
-                threading.current_thread() is threading.main_thread()
+                self._on_host
+                and threading.current_thread() is threading.main_thread()
                 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
             ):
                 stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, self._on_terminate))
@@ -108,6 +122,8 @@ class Guard:
         self._disconnect()
         if cause:
             self.failure = f"Rank {world.rank} failed with {cause}"
+            with suppress(dist.DistError):
+                default_store().set(f"{self._name}/failure", self.failure)
             self._read(_WAIT_FOR_THE_SAME, lambda _: False)  # Let the others report before the launcher ends them.
             return error
         reports = self._read(_WAIT_FOR_REPORTS, lambda found: any(r["cause"] for r in found.values()))

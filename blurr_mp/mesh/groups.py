@@ -25,6 +25,7 @@ __all__ = []
 
 # %% ../../nbs/mesh/groups.ipynb #47bad0eb
 T = TypeVar("T")
+_MESSAGE_BYTES = 2**15
 
 
 def _own_device() -> torch.device:
@@ -59,11 +60,12 @@ class World:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         dist.barrier()  # Ranks may arrive far apart, and that is no stall.
         self.hosts: Any = dist.new_group(backend="gloo", timeout=self.timeout)
+        self._patient: Any = dist.new_group(backend="gloo", timeout=max(self.timeout, timedelta(hours=2)))
         self._groups: dict[Any, Any] = {}
 
     @property
     def groups(self) -> list[Any]:
-        return [self.hosts, *(group for group in self._groups.values() if group is not None)]
+        return [self.hosts, self._patient, *(group for group in self._groups.values() if group is not None)]
 
     def group(self, purpose: str, families: list[list[int]]) -> Any:
         """This rank's group among `families`, or None. Every rank must ask, with the same arguments."""
@@ -78,9 +80,14 @@ class World:
 
     def agree(self, value: T) -> T:
         """The first rank's `value`. Its tensors arrive on the CPU."""
-        box = [_on_host(value) if self.rank == 0 else None]
-        dist.broadcast_object_list(box, 0, self.hosts)
-        return value if self.rank == 0 else pickle.loads(box[0] or b"")
+        # This happens a few times a step, so a small value travels with its length in a single message.
+        data = _on_host(value) if self.rank == 0 else b""
+        message = bytearray(len(data).to_bytes(8) + data).ljust(_MESSAGE_BYTES)
+        first, rest = message[:_MESSAGE_BYTES], message[_MESSAGE_BYTES:]
+        dist.broadcast(torch.frombuffer(first, dtype=torch.uint8), 0, self.hosts)
+        if (more := 8 + int.from_bytes(first[:8]) - _MESSAGE_BYTES) > 0:
+            dist.broadcast(torch.frombuffer(rest := rest or bytearray(more), dtype=torch.uint8), 0, self.hosts)
+        return value if self.rank == 0 else pickle.loads(first[8:] + rest)
 
     def everyones(self, value: T) -> list[T]:
         box: list[Any] = [None] * self.size
@@ -95,6 +102,7 @@ class World:
                 work()
         except Exception as error:
             failure = error
+        dist.barrier(self._patient)  # Writing a large file is no stall.
         if failure := self.agree(failure):
             raise failure
 

@@ -18,7 +18,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from .sharding import Root
 from .shares import Shares
 from .stages import Stage, padded_to
-from ..model.structure import Structure
+from ..model.structure import Sizes, Structure
 from ..step.batches import Batch
 from ..step.mirror import send_inputs
 from ..step.objectives import Head, Objective, Outcome, autocast_dtype, autocasting
@@ -136,7 +136,7 @@ class Passes:
             if alone or self.n_chunks == 1:
                 self._run_alone(len(parts), sizes, backward)
             else:
-                self._run_schedule(len(parts), sizes, backward)
+                self._run_schedule([[piece.sizes for piece in part] for part in parts], sizes, backward)
         return outcomes
 
     def _vector(self, numel: int, backward: bool, device: Any = None) -> Tensor:
@@ -155,8 +155,10 @@ class Passes:
                         sent.backward(torch.ones_like(sent))
         del buffers
 
-    def _run_schedule(self, n_parts: int, sizes: dict[int, tuple[int, int]], backward: bool) -> None:
-        if self._schedule[0] != (key := (n_parts, sizes, backward)):
+    def _run_schedule(self, shapes: list[list[Sizes]], sizes: dict[int, tuple[int, int]], backward: bool) -> None:
+        n_parts = len(shapes)
+        # All stages must make a new schedule together, also one whose own vectors keep their length.
+        if self._schedule[0] != (key := (shapes, backward)):
             self._schedule = None, None  # Its buffers go before the new ones come.
             stages = []
             for chunk, turn in self._turns.items():

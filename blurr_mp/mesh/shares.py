@@ -82,7 +82,9 @@ class Shares:
                 )
                 dist.broadcast(whole, 0, self.all_group)
                 kept = self._sliced(name, whole) if self.holds(name) else whole.new_empty(0)
-                param.grad, param.data = None, kept.to(dtypes[name])
+                # Only a change of type makes autograd forget the shape that an earlier graph saw.
+                param.grad, param.data = None, kept.new_empty(0, dtype=torch.complex64)
+                param.data = kept.to(dtypes[name])
 
     def _sliced(self, name: str, whole: Tensor) -> Tensor:
         return self.slices[name].take(whole, self.tp_rank, self.layout.tp) if name in self.slices else whole

@@ -8,7 +8,9 @@ from __future__ import annotations
 import os
 from math import prod
 
+import torch
 import torch.distributed as dist
+from torch import nn
 
 # %% auto #0
 __all__ = []
@@ -17,6 +19,16 @@ __all__ = []
 def launched_ranks() -> int:
     """The number of processes that `torchrun` or `notebook_launcher` started; 1 without them."""
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def convert_later(core: nn.Module, dtype: torch.dtype) -> None:
+    """Ask that each weight become `dtype` when a rank takes its part. Converting now would copy the whole model."""
+    vars(core)["_blurr_mp_dtype"] = dtype
+
+
+def pending_dtype(core: nn.Module) -> torch.dtype | None:
+    dtype: torch.dtype | None = vars(core).get("_blurr_mp_dtype")
+    return dtype
 
 
 def check_layout(layout: tuple[int, int, int] | None) -> None:

@@ -252,9 +252,17 @@ def fingerprint(core: Any) -> tuple[Any, ...]:
     return core.config.to_json_string(use_diff=False), attention_name(core), signature(core), ties, modules
 
 
+def spread_by(core: nn.Module) -> Any:
+    """The engine that cut `core` down to one rank's part, if one did. What is left cannot be read."""
+    return vars(core).get("_blurr_mp_ranks")
+
+
 def read_structure(model: Any) -> Structure:
     """The structure of a bare, wrapped or PEFT model. One that cannot be read is refused by name."""
     core = core_of(model)
+    if engine := spread_by(core):
+        structure: Structure = engine.structure
+        return structure
     key = fingerprint(core)
     if key not in _READ:
         try:

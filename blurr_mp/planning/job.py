@@ -64,7 +64,7 @@ class Speed:
     memory_bytes: float = 1.3e12
     link_bytes: float = 20e9
     network_bytes: float = 10e9  # Between machines
-    launch_seconds: float = 10e-6  # What the host spends on each kernel
+    launch_seconds: float = 30e-6  # What the host spends on each kernel, Python included; `make bench` measures it
 
     def seconds(self, flops: float, n_bytes: float, dtype: torch.dtype) -> float:
         return max(flops / (self.half_flops if dtype.itemsize == 2 else self.fp32_flops), n_bytes / self.memory_bytes)

@@ -34,7 +34,7 @@ class Cluster(NamedTuple):
     ranks: int
     per_node: int
     capacity: int  # Of the smallest device
-    overlaps: bool = True  # Whether communication can go on beside computation, as it cannot on busy CPU cores
+    accelerated: bool = True  # On CPUs small micro-batches are slow, and no core is free to communicate.
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class LayoutSearch:
 
         # Every size of micro-batch costs a trace. Start with enough to fill the pipeline; try more while memory is
         # short, and fewer while the host cannot keep up.
-        enough = min(4 * layout.pp, counts[-1]) if layout.pp > 1 else 1
+        enough = min((4 if self.cluster.accelerated else 2) * layout.pp, counts[-1]) if layout.pp > 1 else 1
         start = next(index for index, parts in enumerate(counts) if parts >= enough)
         best = found = judge(counts[start])
         for parts in counts[start + 1 :]:
@@ -218,7 +218,7 @@ class LayoutSearch:
         work = max(sum(segment.seconds for segment in own) for own in by_rank)
         host = max(sum(s.forward_launches + s.backward_launches for s in own) for own in by_rank) * speed.launch_seconds
         sums = ring(max(sum(segment.reductions for segment in own) for own in by_rank), tp, tp)
-        pays = self.cluster.overlaps and rows > 1 and not shard and sums > 0.1 * work and 2 * host < work
+        pays = self.cluster.accelerated and rows > 1 and not shard and sums > 0.1 * work and 2 * host < work
         overlap = tp > 1 and (pays if self.options.overlap == "auto" else self.options.overlap)
         turn = max(work + (max(sums - work, 0.2 * sums) if overlap and rows > 1 else sums), host)
         link = speed.link_bytes if self.cluster.ranks <= self.cluster.per_node else speed.network_bytes
@@ -244,10 +244,3 @@ def check_fit(core: Any, structure: Structure, options: Options) -> None:
     if tp > 1 and tp not in (sizes := tensor_sizes(core, structure)):
         name = type(core).__name__
         raise ValueError(f"The heads and columns of {name} do not divide by {tp=}. These would work: {sizes}.")
-
-# %% ../../nbs/planning/layouts.ipynb #1f72e1cb
-def plan_ranks(costs: Costs, cluster: Cluster, options: Options, fixed: RankPlan | None = None) -> tuple[RankPlan, Any]:
-    """Moved to `planning.several`."""
-    from blurr_mp.planning import several
-
-    return several.plan_ranks(costs, cluster, options, fixed)

@@ -23,11 +23,20 @@ from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
 from fastai.optimizer import SGD, Adam, Lamb, OptimWrapper
+from folders import save_tiny
 from oracle import assert_same, learner, plain_logits, plain_loss, plain_run, weights
 from torch.distributed.tensor import DTensor
 from zoo import FAMILIES, batch, batches, tiny
 
-from blurr_mp.all import FusedAdamW, LMLoss, ModelParallelCallback, TokenAccuracy, TokenPerplexity, hf_splitter
+from blurr_mp.all import (
+    FusedAdamW,
+    LMLoss,
+    ModelParallelCallback,
+    TokenAccuracy,
+    TokenPerplexity,
+    get_hf_objects,
+    hf_splitter,
+)
 
 
 def rank():
@@ -406,6 +415,60 @@ def refusals():
         learn.fit(1, cbs=[DistributedTrainer.__new__(DistributedTrainer)])
 
 
+def callbacks_and_data_that_differ_by_rank(**layout):
+    """Only the first rank's batches count, whatever the others hold or do to theirs."""
+    model = tiny("gpt2")
+    data = batches(model)
+    _, trained = plain_run(model, data)
+    own = [data[0], data[0], data[2]] if rank() else data  # Without the longest rows
+    shift = Callback(before_batch=lambda cb: cb.x["input_ids"].clamp_(max=96 - 50 * rank()))
+    learn = spread(model, own, layout, cbs=[shift])
+    learn.fit(1)
+    assert_weights(learn, trained)
+
+
+def only_the_targets_change_length(**layout):
+    model = tiny("t5", num_layers=3, num_decoder_layers=3)
+    inputs, targets = batch(model, [7] * 6)
+    data = [(inputs, targets), (inputs, targets[:, :1]), (inputs, targets)]
+    _, trained = plain_run(model, data)
+    learn = spread(model, data, layout)
+    learn.fit(1)
+    assert_weights(learn, trained, atol=1e-5)
+
+
+def the_spread_model_is_used_again(**layout):
+    model = tiny("t5")
+    data = batches(model)
+    expected, (_, trained) = plain_logits(model.eval(), *data[0]), plain_run(model, data)
+    first = spread(model, [], layout, valid=data)
+    first.validate()
+    assert_same(first.model(data[0][0] | {"labels": data[0][1]}), expected, atol=1e-5)
+    with pytest.raises(ValueError, match="only a part"):
+        model.save_pretrained("broken")
+    second = spread(model, data, layout)
+    second.fit(1)
+    assert_weights(second, trained, atol=1e-5)
+
+
+def a_half_file_trains_in_fp32(**layout):
+    if rank() == 0:
+        save_tiny("llama", "half", [" ".join(f"w{n}" for n in range(94))])
+        tiny("llama").bfloat16().save_pretrained("half")
+    dist.barrier()
+    model = get_hf_objects("half", hf.AutoModelForCausalLM)[3]
+    assert model.dtype == torch.bfloat16  # No rank has made a converted copy.
+    data = batches(model)
+    _, trained = plain_run(hf.AutoModelForCausalLM.from_pretrained("half", dtype=torch.float32), data)
+    learn = spread(model, data, layout)
+    learn.fit(1)
+    assert_weights(learn, trained)
+
+
+class OwnClip(GradientClip):
+    pass
+
+
 def draws_its_schedule(**layout):
     learn = spread(tiny("gpt2"), batches(tiny("gpt2")), layout)
     labels = [label.get_text() for label in learn.model_parallel.plot_schedule().get_yticklabels()]
@@ -480,6 +543,11 @@ add(shuffled_predictions, [{"dp": 3}, {"pp": 3}, TP])
 add(one_log_and_one_decision, [SHARD, PP])
 add(failures_to_save_and_load_are_shared, [PP])
 add(draws_its_schedule, [PP])
+add(callbacks_and_data_that_differ_by_rank, [DP, PP])
+add(only_the_targets_change_length, [{"pp": 3}])
+add(the_spread_model_is_used_again, [SHARD, PP, TP])
+add(a_half_file_trains_in_fp32, [SHARD, PP])
+add(like_stock_fastai, [PP], fit_twice, note="own-clip", cbs=lambda: [OwnClip(0.1)])
 for when in ("forward", "backward"):
     add(finds_batch_size, BASIC, when)
 add(finds_batch_size, [DP | TP], "backward")

@@ -1,0 +1,193 @@
+"""Two ranks, by wall clock, each beside a plain loop on PyTorch's or transformers' own engine. Run under torchrun."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from unittest import mock
+
+import common
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers as hf
+from common import Row
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.nn.parallel import DistributedDataParallel
+from transformers.distributed import DistributedConfig
+
+VOCAB, RANK = 8192, int(os.environ["RANK"])
+DEVICE = torch.device("cuda", RANK) if torch.cuda.device_count() >= 2 else torch.device("cpu")
+
+
+def gpt2():
+    torch.manual_seed(0)
+    sizes = {"n_layer": 4, "n_embd": 256, "n_head": 4, "vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 1}
+    return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes))
+
+
+def llama(vocab=VOCAB, depth=4):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": depth, "num_attention_heads": 4}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=vocab, **sizes))
+
+
+def timed(job, peer, step, learn, batches, limit="1"):
+    theirs, ours = common.in_alternation(lambda: common.loop_stamps(step, batches), lambda: common.fit_stamps(learn))
+    return Row(job, peer, f"{theirs:.3f} s", f"{ours:.3f} s", f"{theirs / ours:.2f}", limit, "wall clock")
+
+
+def against_ddp(job, batches, limit="1"):
+    plain = DistributedDataParallel(gpt2().to(DEVICE), bucket_cap_mb=125)
+    optimizer = common.fused_adamw(plain.parameters())
+
+    def step(batch):
+        inputs, labels = batch
+        share = {name: value[RANK::2] for name, value in inputs.items()}, labels[RANK::2]
+        common.plain_step(plain, optimizer, share)
+
+    return timed(job, "DDP loop", step, common.learner(gpt2(), batches, dp=2), batches, limit)
+
+
+def equal_rows():
+    yield against_ddp("dp=2, equal rows", common.full_rows(VOCAB, 16, 64, 4))
+
+
+def unequal_rows():
+    generator, batches = torch.Generator().manual_seed(0), []
+    for _ in range(7):
+        lengths = (40 * (0.6 * torch.randn(16, generator=generator)).exp()).round().long().clamp(min=2)
+        mask = torch.arange(lengths.max()) < lengths[:, None]
+        ids = torch.randint(2, VOCAB, mask.shape, generator=generator) * mask
+        batches.append(({"input_ids": ids, "attention_mask": mask.long()}, ids.masked_fill(~mask, -100)))
+    masks = [inputs["attention_mask"] for inputs, _ in batches[1:]]
+    limit = sum(mask.numel() for mask in masks) / sum(mask.sum() for mask in masks)
+    yield against_ddp("dp=2, log-normal rows", batches, f"{limit:.2f} with no padding")
+
+
+class LlamaHalf(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.layers, self.rotary = model.model.layers[2 * RANK : 2 * RANK + 2], model.model.rotary_emb
+        self.first = model.model.embed_tokens if RANK == 0 else torch.nn.Identity()
+        self.last = torch.nn.Sequential(model.model.norm, model.lm_head) if RANK else torch.nn.Identity()
+
+    def forward(self, inputs):
+        hidden = self.first(inputs)
+        angles = self.rotary(hidden, torch.arange(hidden.shape[1], device=DEVICE)[None])
+        for layer in self.layers:
+            hidden = layer(hidden, position_embeddings=angles)
+        return self.last(hidden)
+
+
+def pipeline():
+    """A small vocabulary, so that halving the blocks is the best cut and both sides make it."""
+    batches, half = common.full_rows(512, 16, 128, 4), LlamaHalf(llama(512)).to(DEVICE)
+
+    def loss(logits, labels):
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+    schedule, optimizer = (
+        Schedule1F1B(PipelineStage(half, RANK, 2, DEVICE), 4, loss),
+        common.fused_adamw(half.parameters()),
+    )
+
+    def step(batch):
+        ids = batch[1].to(DEVICE)
+        schedule.step(target=ids, return_outputs=False) if RANK else schedule.step(ids)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    yield timed("pp=2, equal rows", "1F1B loop", step, common.learner(llama(512), batches, pp=2), batches)
+
+
+def peak_mib(run, model):
+    """The weights and AdamW's two moments, and the most that a step allocates beside them."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = profile.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    held = sum(getattr(param, "to_local", param.detach)().nbytes for param in model.parameters())
+    return (3 * held + int(torch.tensor([change for _, change in changes]).cumsum(0).max())) / 2**20
+
+
+def tensor_parallel():
+    batches, model = common.full_rows(VOCAB, 8, 64, 4), llama()
+    with tempfile.TemporaryDirectory() as scratch:
+        dist.broadcast_object_list(folder := [scratch])
+        model.save_pretrained(folder[0])
+        dist.barrier()
+        plain = hf.AutoModelForCausalLM.from_pretrained(
+            folder[0], distributed_config=DistributedConfig(tp_size=2)
+        ).train()
+        dist.barrier()
+    kinds = {type(param) for param in plain.parameters()}  # One fused call cannot mix DTensors with plain tensors.
+    optimizer = common.fused_adamw([{"params": [p for p in plain.parameters() if type(p) is kind]} for kind in kinds])
+    learn = common.learner(model, batches, tp=2)
+
+    def step(batch):
+        common.plain_step(plain, optimizer, batch)
+
+    yield timed("tp=2, Llama", "transformers' tp", step, learn, batches)
+    theirs, ours = peak_mib(lambda: step(batches[0]), plain), peak_mib(lambda: learn.fit(1), model)
+    yield Row(
+        "  a rank's peak",
+        "transformers' tp",
+        f"{theirs:.0f} MiB",
+        f"{ours:.0f} MiB",
+        f"{theirs / ours:.2f}",
+        "",
+        "measured",
+    )
+
+
+class Delayed:
+    """An all-reduce that ends no sooner than `seconds` after it began, as over a slow link."""
+
+    seconds, count, real = 0.0, 0, staticmethod(dist.all_reduce)
+
+    def __init__(self, tensor, *args, async_op=False, **kwargs):
+        activation = tensor.dim() == 3
+        Delayed.count += activation
+        self.due = time.perf_counter() + self.seconds * activation
+        self.work = self.real(tensor, *args, async_op=True, **kwargs)
+        if not async_op:
+            self.wait()
+
+    def wait(self):
+        self.work.wait()
+        time.sleep(max(0, self.due - time.perf_counter()))
+
+
+def overlap():
+    batches = common.full_rows(512, 16, 128, 3)
+    serial, halved = (common.learner(llama(512), batches, tp=2, overlap=choice) for choice in (False, True))
+
+    def stamps(learn, delay):
+        with mock.patch.object(dist, "all_reduce", Delayed), mock.patch.object(Delayed, "seconds", delay):
+            return common.fit_stamps(learn)
+
+    (base,) = common.in_alternation(lambda: stamps(serial, 0), rounds=1)
+    sums = Delayed.count / 2 / len(batches)
+    dist.broadcast_object_list(box := [0.3 * base / sums])
+    (delay,) = box
+    base, theirs, ours = common.in_alternation(
+        *(lambda a=a: stamps(*a) for a in ((serial, 0), (serial, delay), (halved, delay)))
+    )
+    hidden = f"{(theirs - ours) / (theirs - base):.0%} of the delay hidden"
+    job = f"tp=2, {delay * 1e3:.0f} ms added to each sum"
+    yield Row(job, "overlap=False", f"{theirs:.3f} s", f"{ours:.3f} s", f"{theirs / ours:.2f}", hidden, "wall clock")
+
+
+if __name__ == "__main__":
+    hf.logging.disable_progress_bar()
+    if DEVICE.type == "cuda":
+        torch.cuda.set_device(DEVICE)
+    dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo")
+    jobs = (equal_rows, pipeline, unequal_rows, tensor_parallel, overlap)
+    for job in (job for job in jobs if job.__name__ in sys.argv[1:] or len(sys.argv) == 1):
+        for row in job():
+            if RANK == 0:
+                print("ROW", json.dumps(row), flush=True)
+    dist.destroy_process_group()
