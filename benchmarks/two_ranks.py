@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import time
+from functools import partial
 from unittest import mock
 
 import common
@@ -162,7 +163,7 @@ class Delayed:
 
 def overlap():
     batches = common.full_rows(512, 16, 128, 3)
-    serial, halved = (common.learner(llama(512), batches, tp=2, overlap=choice) for choice in (False, True))
+    serial, halved = (common.learner(llama(512, depth=8), batches, tp=2, overlap=choice) for choice in (False, True))
 
     def stamps(learn, delay):
         with mock.patch.object(dist, "all_reduce", Delayed), mock.patch.object(Delayed, "seconds", delay):
@@ -172,10 +173,10 @@ def overlap():
     sums = Delayed.count / 2 / len(batches)
     dist.broadcast_object_list(box := [0.3 * base / sums])
     (delay,) = box
-    base, theirs, ours = common.in_alternation(
-        *(lambda a=a: stamps(*a) for a in ((serial, 0), (serial, delay), (halved, delay)))
-    )
-    hidden = f"{(theirs - ours) / (theirs - base):.0%} of the delay hidden"
+    runs = [partial(stamps, learn, seconds) for seconds in (0, delay) for learn in (serial, halved)]
+    base, halved_base, theirs, ours = common.in_alternation(*runs)
+    added = theirs - base
+    hidden = f"{1 - (ours - halved_base) / added:.0%} of the delay hidden; {(theirs - ours) / added:.0%} net"
     job = f"tp=2, {delay * 1e3:.0f} ms added to each sum"
     yield Row(job, "overlap=False", f"{theirs:.3f} s", f"{ours:.3f} s", f"{theirs / ours:.2f}", hidden, "wall clock")
 

@@ -10,7 +10,6 @@ from functools import cache, partial
 from types import CodeType, FunctionType
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from fastai import losses
 from fastai.callback.core import Callback
