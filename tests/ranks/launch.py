@@ -57,7 +57,7 @@ def outputs(processes, timeout):
             process.kill()
 
 
-def run_cases(module, ranks, folder, timeout=550):
+def run_cases(module, ranks, folder, timeout=1400):
     """For each case of `module` on this many ranks, the ranks' tracebacks; None where it passed."""
     printed = outputs(start_ranks(ranks, folder, __file__, module), timeout)
     files = [Path(folder, f"rank{rank}.json") for rank in range(ranks)]

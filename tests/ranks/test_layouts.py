@@ -10,6 +10,8 @@ from zoo import batches, tiny
 
 from blurr_mp.all import FusedAdamW
 
+pytestmark = pytest.mark.timeout(1500)  # The first test of each number of ranks waits for all its cases.
+
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):

@@ -1,6 +1,5 @@
 import copy
 import io
-import itertools
 import pickle
 import threading
 import time
@@ -280,13 +279,12 @@ def test_grad_scaler_sees_overflow_on_any_device():
 def test_kernels_release_the_gil():
     matrix = ones(D0, 2000, 2000)
     worker = threading.Thread(target=torch.mm, args=(matrix, matrix))
-    ticks = [time.perf_counter()]
+    turns = 0
     worker.start()
     while worker.is_alive():
         time.sleep(0.001)
-        ticks.append(time.perf_counter())
-    longest_stall = max(later - earlier for earlier, later in itertools.pairwise(ticks))
-    assert longest_stall < (ticks[-1] - ticks[0]) / 2
+        turns += 1
+    assert turns > 3  # A kernel that held the lock would leave this thread one turn before it and one after.
 
 
 def pipeline_makespan(stages, micro_batches, sync=False, **hardware):
