@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from fastai.learner import Learner
-from fastai.optimizer import OptimWrapper
 from torch import Tensor
 
 # %% auto #0
@@ -58,10 +57,6 @@ def bare_optimizer(opt: Any) -> Any:
     while "opt" in vars(opt):
         opt = opt.opt
     return opt
-
-
-def is_torch_optimizer(opt: Any) -> bool:
-    return isinstance(opt, OptimWrapper)
 
 
 def optimizer_state(opt: Any) -> dict[Tensor, dict[str, Any]]:

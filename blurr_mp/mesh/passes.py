@@ -145,7 +145,7 @@ class Passes:
     def _run_alone(self, n_parts: int, sizes: dict[int, tuple[int, int]], backward: bool) -> None:
         """Hold as many micro-batches, and as many buffers, as the schedule would."""
         pp, in_flight = self.shares.layout.pp, []
-        most = pp - self.shares.pp_rank if len(self.stages) == 1 else pp + (pp - self.shares.pp_rank) // 2
+        most = self.shares.layout.in_flight(self.shares.pp_rank)
         buffers = [self._vector(sum(pair) * n_parts, False) for pair in sizes.values() if pp > 1]
         for index in range(n_parts):
             in_flight.append([turn(self._vector(sizes[chunk][0], backward)) for chunk, turn in self._turns.items()])

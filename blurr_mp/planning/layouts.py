@@ -29,6 +29,10 @@ class Layout(NamedTuple):
     shard: bool = False
     interleave: int = 1  # Chunks of blocks on each pipeline rank
 
+    def in_flight(self, pp_rank: int) -> int:
+        """The most micro-batches that a pipeline rank holds between their forward and backward passes."""
+        return self.pp - pp_rank if self.interleave == 1 else self.pp + (self.pp - pp_rank) // 2
+
 
 class Cluster(NamedTuple):
     ranks: int
@@ -186,9 +190,7 @@ class LayoutSearch:
             shares = {name: getattr(resident, name) // layout.dp for name in ("weights", "gradients", "largest")}
             resident = replace(resident, **shares)
         step = at_optimizer_step(resident, self.job, offload)
-        in_flight = (
-            min(parts, layout.pp - rank) if layout.interleave == 1 else min(parts, layout.pp + (layout.pp - rank) // 2)
-        )
+        in_flight = min(parts, layout.in_flight(rank))
         # PyTorch keeps a buffer for each micro-batch's activation and gradient.
         buffers = 2 * parts * sum(segment.returned or segment.received for segment in own) * (layout.pp > 1)
         activations = in_flight * sum(segment.held for segment in own) + buffers
