@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from .data.block import HFTextBlock
 from .data.loaders import HFDataLoaders
+from .engines.one_process.parallelize import deparallelize, parallelize
 from .learner.callback import ModelParallelCallback
 from .learner.factory import get_hf_objects, hf_learner
-from .learner.losses import LMLoss, TokenAccuracy, TokenPerplexity
 from .learner.optimizer import FusedAdamW
-from .learner.plans import Plan, plan_training
 from .learner.splitter import hf_splitter
 from .learner.wrapper import ModelParallelWrapper
-from .local.parallelize import deparallelize, parallelize
+from .objectives.lm_loss import LMLoss
+from .planning.plan_training import Plan, plan_training
+from .tasks.token_metrics import TokenAccuracy, TokenPerplexity
 
 # %% auto #0
 __all__ = ['ModelParallelCallback', 'ModelParallelWrapper', 'parallelize', 'deparallelize', 'hf_splitter', 'LMLoss',

@@ -14,8 +14,8 @@ from oracle import Record, assert_same, assert_trains_like_plain, learner, plain
 from zoo import batch, batches, tiny
 
 from blurr_mp.all import FusedAdamW, plan_training
+from blurr_mp.planning.one_process import Choices
 from blurr_mp.planning.schedule import Kind, Style
-from blurr_mp.planning.search import Choices
 from blurr_mp.step.batches import cut_rows, deal_rows
 
 STYLES = [Style(), Style(in_flight=1), Style(1), Style(8, 4), Style(2, forward_first=True)]

@@ -24,9 +24,9 @@ from fastai.torch_core import set_seed
 
 from ..data.loaders import HFDataLoaders, loaders_from_file
 from ..data.report import progress_bars, report
+from ..engines.ranks.launch import check_layout, launched_ranks
 from ..learner.callback import ModelParallelCallback
 from ..learner.factory import get_hf_objects, hf_learner
-from ..mesh.world import check_layout, launched_ranks
 from ..model.devices import format_bytes
 from ..planning.options import Options
 from ..planning.report import spans

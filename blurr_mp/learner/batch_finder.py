@@ -17,9 +17,9 @@ import torch
 from .driver import Driver
 from .longest import fullest_batch
 from .precision import mixed_precision
+from ..objectives.objective import autocasting
 from ..planning.options import is_count
 from ..step.batches import Batch
-from ..step.objectives import autocasting
 
 # %% auto #0
 __all__ = []

@@ -14,7 +14,9 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.basics import patch
 
-from ..engine.base import Engine
+from ..engines.interface import Engine
+from ..engines.one_process.engine import LocalEngine
+from ..engines.ranks.launch import check_layout, launched_ranks
 from .batch_finder import find_batch_size
 from .driver import Driver
 from .exporting import save_folder
@@ -22,16 +24,14 @@ from .fastai_internals import OVERRIDES
 from .optimizer import move_state
 from .predictions import generate_texts
 from .wrapper import ModelParallelWrapper
-from ..local.engine import LocalEngine
-from ..mesh.world import check_layout, launched_ranks
 from ..model.devices import CPU, DeviceLike, parse_device
 from ..model.hf_internals import core_of
 from ..model.maps import DeviceMap, read_map
 from ..model.placing import forget_placement
 from ..model.structure import read_structure
+from ..planning.one_process import Choices
 from ..planning.options import Options
 from ..planning.report import Report
-from ..planning.search import Choices
 
 # %% auto #0
 __all__ = ['ModelParallelCallback']
@@ -103,7 +103,7 @@ class ModelParallelCallback(Callback):
                 model._split([CPU] if marker.device == CPU else "auto", None)
         if launched_ranks() == 1:
             return LocalEngine(core, self._options, model._loss_device, self._pinned)
-        from blurr_mp.mesh.engine import MeshEngine  # torch.distributed's engines are slow to import.
+        from blurr_mp.engines.ranks.engine import MeshEngine  # torch.distributed's engines are slow to import.
 
         engine: MeshEngine = (
             model._ranks.adopt(self._options) if model._ranks else MeshEngine(model.hf_model, self._options)

@@ -20,7 +20,7 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import Tensor
 
-from ..engine.base import Engine
+from ..engines.interface import Engine
 from .fastai_internals import bare_optimizer, optimizer_state
 from .optimizer import move_state
 from ..model.torch_internals import local_part, shaped_like

@@ -24,22 +24,22 @@ from fastcore.basics import noop
 from fastcore.xtras import join_path_file
 from torch import nn
 
-from ..data.batches import find_tokenizer
-from ..engine.base import Engine
+from ..engines.interface import Engine
 from . import exactness
 from .checkpoints import load_checkpoint, save_checkpoint
 from .exporting import export_learner
 from .fastai_internals import aim_loaders, backward_and_step, forget_batch, stock
-from .losses import LMLoss, TokenTotals, UnbuiltLogits
 from .optimizer import step_optimizer
 from .precision import adapt_callbacks, mixed_precision
-from .predictions import generated_prediction, padded_predictions
+from .predictions import padded_predictions, predict_item
 from .preparation import Planner
 from .ranks import announce_quietly, check_callbacks, whole_tensor_norms
 from ..model.hf_internals import is_causal
 from ..model.torch_internals import map_tensors
+from ..objectives.lm_loss import LMLoss
+from ..objectives.objective import Objective, autocasting
 from ..step.batches import Batch, check_inputs, make_batch
-from ..step.objectives import Objective, autocasting
+from ..tasks.token_metrics import TokenTotals, UnbuiltLogits
 
 # %% auto #0
 __all__ = []
@@ -214,14 +214,11 @@ class Driver:
         return self.engine.agree(padded_predictions(stock(self.learn, "get_preds"), *args, **kwargs))
 
     def predict(self, item: Any, rm_type_tfms: Any = None, with_input: bool = False) -> Any:
-        learn, engine = self.learn, self.engine
-        if not (engine.core.config.is_encoder_decoder and engine.structure.per_token and find_tokenizer(learn.dls)):
-            return stock(learn, "predict")(item, rm_type_tfms, with_input)
         with self.reconciling_types():
-            if engine.needs_plan:
-                with engine.guarded():
+            if self.engine.needs_plan:
+                with self.engine.guarded():
                     self.planner.plan_ahead()
-            prediction = generated_prediction(learn, learn.dls.test_dl([item], rm_type_tfms=rm_type_tfms))
+            prediction = predict_item(self.learn, item, rm_type_tfms)
         return prediction if with_input else prediction[1:]
 
     def to_detach(self, batch: Any, cpu: bool = True, gather: bool = True) -> Any:

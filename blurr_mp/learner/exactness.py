@@ -17,10 +17,11 @@ from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
 from torch import nn
 
-from .losses import LMLoss, is_token_metric
 from .precision import MixedPrecision
 from ..model.hf_internals import IGNORED
+from ..objectives.lm_loss import LMLoss
 from ..step.batches import Batch
+from ..tasks.token_metrics import is_token_metric
 
 # %% auto #0
 __all__ = []

@@ -22,7 +22,7 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..data.batches import find_tokenizer
-from ..engine.base import Engine
+from ..engines.interface import Engine
 from .checkpoints import commit, held_weights, replacing
 from .fastai_internals import forget_batch
 from ..model.hf_internals import is_peft
@@ -35,7 +35,7 @@ def save_folder(learn: Learner, engine: Engine, folder: Path) -> None:
     """Write the model, its label names and its tokenizer. Other files in `folder` stay."""
     hf_model, config = learn.model.hf_model, engine.core.config
     vocab = getattr(learn.dls, "vocab", None)
-    if not engine.structure.per_token and vocab is not None and len(vocab) == config.num_labels:
+    if not engine.core.can_generate() and vocab is not None and len(vocab) == config.num_labels:
         config.id2label = dict(enumerate(map(str, vocab)))
         config.label2id = {label: index for index, label in config.id2label.items()}
 

@@ -16,13 +16,14 @@ from fastai.metrics import accuracy
 from fastcore.foundation import L
 from transformers import AutoConfig, AutoTokenizer
 
+from ..engines.one_process.parallelize import split_model
+from ..engines.ranks.launch import convert_later, launched_ranks
 from .callback import ModelParallelCallback
-from .losses import LMLoss, TokenAccuracy, TokenPerplexity
 from .optimizer import FusedAdamW
 from .splitter import hf_splitter
-from ..local.parallelize import split_model
-from ..mesh.world import convert_later, launched_ranks
 from ..model.structure import read_structure
+from ..objectives.lm_loss import LMLoss
+from ..tasks.token_metrics import TokenAccuracy, TokenPerplexity
 
 # %% auto #0
 __all__ = ['get_hf_objects', 'hf_learner']

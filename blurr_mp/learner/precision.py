@@ -16,10 +16,10 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import Tensor
 
-from ..engine.base import Engine
+from ..engines.interface import Engine
 from .fastai_internals import optimizer_state
 from ..model.torch_internals import local_part
-from ..step.objectives import autocasting
+from ..objectives.objective import autocasting
 
 # %% auto #0
 __all__ = []

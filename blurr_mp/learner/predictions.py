@@ -98,6 +98,15 @@ def generated_prediction(learn: Learner, dl: Any) -> tuple[str, str, Tensor, Ten
     return decode(inputs["input_ids"][0]), decode(tokens[0, 1:]), tokens[0, 1:], logits[0].float().softmax(-1).cpu()
 
 
+def predict_item(learn: Learner, item: Any, rm_type_tfms: Any) -> tuple[Any, ...]:
+    """What `learn.predict(item, with_input=True)` returns."""
+    core = core_of(learn.model)
+    if core.config.is_encoder_decoder and core.can_generate() and find_tokenizer(learn.dls):
+        return generated_prediction(learn, learn.dls.test_dl([item], rm_type_tfms=rm_type_tfms))
+    prediction: tuple[Any, ...] = type(learn).predict(learn, item, rm_type_tfms, with_input=True)
+    return prediction
+
+
 def generate_texts(learn: Learner, texts: str | Sequence[str], tokenizer: Any, options: dict[str, Any]) -> list[str]:
     core, tokenizer = core_of(learn.model), tokenizer or find_tokenizer(learn.dls)
     if not core.can_generate():

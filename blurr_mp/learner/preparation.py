@@ -14,21 +14,21 @@ from functools import partial
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
 
-from ..engine.base import Engine, Request
+from ..engines.interface import Engine, Request
 from . import exactness
 from .checkpoints import random_state, set_random_state
 from .longest import largest_sizes
-from .losses import LMLoss
 from .optimizer import move_state, optimizer_cost, state_tensors
 from .precision import mixed_precision, promote, weights_to_promote
 from .ranks import follow_parameters
 from ..model.hf_internals import IGNORED
 from ..model.placing import has_foreign_hooks
 from ..model.structure import Sizes
+from ..objectives.lm_loss import LMLoss
+from ..objectives.objective import Objective, RowObjective, TokenObjective, aligned_labels
 from ..planning.advice import twin
 from ..planning.job import Job
 from ..step.batches import Batch, make_batch
-from ..step.objectives import Objective, RowObjective, TokenObjective, aligned_labels
 
 # %% auto #0
 __all__ = []

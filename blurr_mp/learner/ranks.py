@@ -17,7 +17,7 @@ from fastai.learner import Learner
 from fastai.optimizer import lamb_step, larc_layer_lr
 from torch import Tensor
 
-from ..engine.base import Engine
+from ..engines.interface import Engine
 from .fastai_internals import bare_optimizer, optimizer_state
 
 # %% auto #0

@@ -10,8 +10,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..local.parallelize import split_model
-from ..mesh.world import launched_ranks
+from ..engines.one_process.parallelize import split_model
+from ..engines.ranks.launch import launched_ranks
 from ..model.devices import DeviceLike, parse_device
 from ..model.hf_internals import core_of
 from ..model.maps import DeviceMap, Placement

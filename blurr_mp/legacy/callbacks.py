@@ -17,10 +17,10 @@ from fastcore.foundation import L
 
 from ..data.batches import find_tokenizer
 from ..learner.callback import ModelParallelCallback
-from ..learner.losses import LMLoss
 from ..learner.wrapper import ModelParallelWrapper
 from ..model.hf_internals import IGNORED, core_of
 from ..model.structure import read_structure
+from ..objectives.lm_loss import LMLoss
 
 # %% auto #0
 __all__ = ['BaseModelWrapper', 'PreCalculatedLoss', 'BaseModelCallback', 'HF_BaseModelCallback', 'Seq2SeqMetricsCallback']

@@ -17,11 +17,11 @@ from fastcore.foundation import L
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
 from ..data.loaders import HFDataLoaders
-from ..learner.losses import TokenPerplexity
 from ..learner.splitter import hf_splitter
 from .blocks import Seq2SeqTextBlock, TextBlock
 from .callbacks import BaseModelCallback, HF_BaseModelCallback, PreCalculatedLoss
 from .models import get_hf_objects
+from ..tasks.token_metrics import TokenPerplexity
 
 # %% auto #0
 __all__ = ['Blearner', 'BlearnerForSequenceClassification', 'BlearnerForLM', 'BlearnerForSummarization', 'BlearnerForTranslation']

@@ -15,8 +15,8 @@ from typing import Any
 
 import transformers
 
+from ..engines.one_process.parallelize import deparallelize, parallelize
 from ..learner import factory
-from ..local.parallelize import deparallelize, parallelize
 from ..model.devices import CPU
 from ..model.maps import DeviceMap, Placement
 from ..model.placing import current_placement, is_placed

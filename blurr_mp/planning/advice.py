@@ -14,10 +14,10 @@ import torch
 from ..model.devices import format_bytes
 from ..model.dry_run import skeleton
 from ..model.structure import read_structure
+from .costs.segments import Costs
 from .job import Job
+from .one_process import Choices, Search
 from .schedule import Style
-from .search import Choices, Search
-from .segments import Costs
 
 # %% auto #0
 __all__ = []

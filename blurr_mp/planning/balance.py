@@ -14,8 +14,8 @@ from ..model.devices import format_bytes
 from ..model.hf_internals import max_positions
 from ..model.maps import unit_stages
 from ..model.structure import Sizes, Structure
+from .costs.segments import Costs
 from .job import Job, nominal_speed
-from .segments import Costs
 
 # %% auto #0
 __all__ = []

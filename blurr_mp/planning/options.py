@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from .job import HEADROOM
-from .search import Choices
+from .one_process import Choices
 
 # %% auto #0
 __all__ = []

@@ -13,9 +13,9 @@ from itertools import groupby
 from typing import Any
 
 from ..model.devices import format_bytes
-from .memory import Usage
+from .costs.memory import Usage
+from .costs.segments import Segment
 from .schedule import Action, Kind
-from .segments import Segment
 
 # %% auto #0
 __all__ = []

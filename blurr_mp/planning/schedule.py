@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+from .costs.segments import Debt, Segment
 from .job import Speed
-from .segments import Debt, Segment
 
 # %% auto #0
 __all__ = []

@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 from .advice import changes_to_the_job
-from .layouts import Cluster, LayoutSearch, RankPlan
+from .costs.segments import Costs
 from .options import Options
+from .ranks import Cluster, LayoutSearch, RankPlan
 from .report import Report
-from .segments import Costs
 from .single import describe
 
 # %% auto #0

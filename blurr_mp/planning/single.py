@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 from .advice import advise
+from .costs.segments import Costs
 from .job import PRECISIONS
+from .one_process import Candidate, Choices, Search
 from .report import Report
-from .search import Candidate, Choices, Search
-from .segments import Costs
 
 # %% auto #0
 __all__ = []

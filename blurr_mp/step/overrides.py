@@ -20,8 +20,8 @@ from ..model.hf_internals import LINEAR_TYPES
 from ..model.placing import has_foreign_hooks
 from ..model.structure import Structure
 from ..model.torch_internals import has_gradient_hooks
-from .objectives import autocast_dtype
-from .token_loss import accumulate_product
+from ..objectives.fused_loss import accumulate_product
+from ..objectives.objective import autocast_dtype
 
 # %% auto #0
 __all__ = []

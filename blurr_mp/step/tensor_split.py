@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from ..model.slicing import PER_RANK_ATTRIBUTES, Slice, base_layer, layer_slices, layer_styles, output_dim
 from ..model.structure import Structure
-from .objectives import Head
+from ..objectives.fused_loss import VocabShard
+from ..objectives.objective import Head
 from .overrides import overriding
-from .token_loss import VocabShard
 
 # %% auto #0
 __all__ = []

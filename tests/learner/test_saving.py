@@ -21,7 +21,7 @@ from texts import TEXTS, task_model, text_learner, word_tokenizer
 from zoo import batches, tiny
 
 from blurr_mp.all import FusedAdamW, ModelParallelCallback, get_hf_objects
-from blurr_mp.local.parallelize import split_model
+from blurr_mp.engines.one_process.parallelize import split_model
 
 TORCH_ADAMW = partial(optimizers.OptimWrapper, opt=torch.optim.AdamW, eps=1e-5)
 

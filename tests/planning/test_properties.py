@@ -12,10 +12,10 @@ from zoo import tiny, tiny_config
 from blurr_mp.all import plan_training
 from blurr_mp.model.structure import Sizes, read_structure
 from blurr_mp.planning.balance import divide
+from blurr_mp.planning.costs.segments import Costs, Debt, Segment
 from blurr_mp.planning.job import Job, Speed, nominal_speed
+from blurr_mp.planning.one_process import Choices, Search
 from blurr_mp.planning.schedule import Kind, Style, forward_schedule, training_schedule
-from blurr_mp.planning.search import Choices, Search
-from blurr_mp.planning.segments import Costs, Debt, Segment
 
 
 @given(
