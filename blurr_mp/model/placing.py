@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import WeightsDoNotFit
 from .devices import CPU, check_links, format_bytes, room_on
 from .maps import Placement, from_modules
 from .structure import Structure, read_structure
@@ -86,7 +87,7 @@ def check_room(
     for device in placement.devices:
         needed = sum(t.numel() * (dtype or t.dtype).itemsize for t, target in targets.items() if target == device)
         if device != CPU and needed > (room := room_on(device, targets)):
-            raise torch.OutOfMemoryError(
+            raise WeightsDoNotFit(
                 f"The map gives {device} {format_bytes(needed)} of weights, and it has room for {format_bytes(room)}. "
                 "Use more devices, give this one fewer blocks, or load the model in bf16."
             )

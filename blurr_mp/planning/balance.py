@@ -8,8 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
+from ..errors import WeightsDoNotFit
 from ..model.devices import format_bytes
 from ..model.hf_internals import max_positions
 from ..model.maps import unit_stages
@@ -106,7 +105,7 @@ def balance(core: Any, structure: Structure, room: Sequence[int]) -> tuple[int, 
     for copies in (3, 1, 0):
         if counts := balanced_counts(costs, 1, room, copies):
             return block_stages(counts, len(room))
-    raise torch.OutOfMemoryError(
+    raise WeightsDoNotFit(
         f"The weights of {type(core).__name__}, {format_bytes(sum(costs.weights))}, cannot be divided over devices "
         f"with room for {', '.join(map(format_bytes, room))}. Use more devices, or load the model in bf16."
     )

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..errors import JobDoesNotFit
 from ..learner.callback import ModelParallelCallback
 from ..learner.precision import promote, weights_to_promote
 from ..model.devices import room_on, visible_devices
@@ -43,7 +44,7 @@ class Plan(Report):
     def callback(self) -> ModelParallelCallback:
         """A callback that follows this plan."""
         if not self.fits:
-            raise torch.OutOfMemoryError(f"This job cannot fit on its devices.\n{self}")
+            raise JobDoesNotFit(f"This job cannot fit on its devices.\n{self}")
         cb = ModelParallelCallback(None if self.layout else self.device_map, **self._options)
         cb._pinned = self._choices
         return cb

@@ -18,6 +18,7 @@ from torch import Tensor
 from ..interface import REMEDIES, Engine, Request, Result
 from .parallelize import split_model
 from .pipeline import LOSS, Flight, Route, carry_out
+from ...errors import JobDoesNotFit
 from ...model.devices import format_bytes, room_on
 from ...model.maps import Placement
 from ...model.placing import current_placement, is_fixed, place
@@ -103,7 +104,7 @@ class LocalEngine(Engine):
         if not report.fits:
             best, report = plan(0.0, choices)
             if not report.fits:
-                raise torch.OutOfMemoryError(f"This job cannot fit on its devices.\n{report}")
+                raise JobDoesNotFit(f"This job cannot fit on its devices.\n{report}")
             warnings.warn("This job fits only without headroom, and may still run out of memory.", stacklevel=2)
         if best.offload and choices.offload is None and not self.offloads:
             warnings.warn("The optimizer's state is offloaded to host memory: nothing faster fits.", stacklevel=2)

@@ -26,6 +26,7 @@ from .partition import Shares
 from .pipeline import GivenGradient, Passes, seeded
 from .sharding import Root, Sharding
 from .world import join_world
+from ...errors import CannotGenerate, JobDoesNotFit
 from ...model.devices import CPU, room_on
 from ...model.hf_internals import core_of
 from ...model.placing import is_placed, unplace
@@ -130,7 +131,7 @@ class MeshEngine(Engine):
         costs, cluster = Costs(model, self.structure, request.job, self.speed), self._cluster(request.state)
         plan, report = plan_ranks(costs, cluster, self.options, None if self.needs_plan else self.plan)
         if not report.fits:
-            raise torch.OutOfMemoryError(f"This job cannot fit on its devices.\n{report}")
+            raise JobDoesNotFit(f"This job cannot fit on its devices.\n{report}")
         if plan.offload and self.options.offload_optimizer == "auto" and self.is_main and not self.offloads:
             warnings.warn("The optimizer's state is offloaded to host memory: nothing faster fits.", stacklevel=2)
         self.plan, self.report, self.offloads = plan, report, plan.offload
@@ -277,7 +278,7 @@ class MeshEngine(Engine):
 
     def generate(self, hf_model: Any, *args: Any, **kwargs: Any) -> Any:
         if (self.options.pp or 1 if self.needs_plan else self.layout.pp) > 1:
-            raise ValueError(
+            raise CannotGenerate(
                 "Generation needs every block on each rank, and pp is above 1. Call learn.save_pretrained(folder) and "
                 "generate from that folder in one process, where parallelize(model) splits it over the devices."
             )
