@@ -1,28 +1,167 @@
-"""Files that earlier versions wrote still open, and predict what they did then."""
+"""Files that releases wrote still open, and give what they gave then. `formats/make.py` writes a release's set."""
 
 import json
 from pathlib import Path
 
 import pytest
+import torch
 from fastai.learner import load_learner
-from formats.make import probabilities, small_learner
-from oracle import assert_same
+from formats import jobs
+from hardware import use_devices
+from oracle import assert_same, devices_of
+from safetensors.torch import load_file
+from texts import TEXTS, text_learner
+from zoo import tiny
 
 from blurr_mp.learner import callback
 
 FOLDER = Path(__file__).parents[1] / "formats"
-RECORDED = json.loads((FOLDER / "recorded_1.json").read_text())
+EXPORTS = sorted(FOLDER.glob("*/*.pkl"))
+HALF_PRECISION = {"bf16": 0.05, "fp16_classifier": 0.01}  # The error allowed in an epoch's update
+
+pytestmark = pytest.mark.filterwarnings("ignore:load_learner")
+
+
+def exports(*names):
+    chosen = [file for file in EXPORTS if not names or file.stem in names]
+    return pytest.mark.parametrize("export", chosen, ids=lambda file: f"{file.parent.name}-{file.stem}")
+
+
+def recorded(export):
+    return json.loads(export.with_suffix(".json").read_text())
+
+
+def recorded_weights(export):
+    return load_file(export.with_suffix(".safetensors"))
+
+
+def assert_close(found, expected, where="answers"):
+    """Compare nested JSON: floats to rounding, and the rest exactly."""
+    if isinstance(expected, dict):
+        for key in expected:
+            assert_close(found[key], expected[key], f"{where}[{key!r}]")
+    elif isinstance(expected, list):
+        assert isinstance(found, list) and len(found) == len(expected), f"{where} is {found}, not {expected}"
+        for index, pair in enumerate(zip(found, expected, strict=True)):
+            assert_close(*pair, f"{where}[{index}]")
+    elif isinstance(expected, float):
+        assert found == pytest.approx(expected, rel=1e-4, abs=1e-5), where
+    else:
+        assert found == expected, where
+
+
+def assert_updated_as_recorded(learn, export, key):
+    weights = recorded_weights(export)
+    error = (jobs.flat_weights(learn) - weights[key]).norm() / (weights[key] - weights["saved"]).norm()
+    assert error < HALF_PRECISION.get(export.stem, 1e-3)
+
+
+def test_the_first_release_has_every_kind_of_file():
+    for suffix in (".pkl", ".pth"):
+        assert len(list(FOLDER.glob(f"0.1.0/*{suffix}"))) == 14
+
+
+@exports()
+def test_an_export_opens_whole(export):
+    learn, expected = load_learner(export, cpu=False), recorded(export)
+    assert jobs.settings(learn) == expected["settings"]
+    assert set(expected["callbacks"]) <= {cb.name for cb in learn.cbs}
+    assert torch.equal(jobs.flat_weights(learn), recorded_weights(export)["saved"])
+
+
+@exports()
+def test_an_export_gives_the_same_answers(export):
+    learn = load_learner(export)
+    assert_close(jobs.answers(learn), recorded(export)["answers"])
+    assert devices_of(learn.model) == {"cpu"}
+
+
+@exports()
+@pytest.mark.parametrize("used", [False, True], ids=["unused", "used"])
+def test_an_export_is_exported_again(export, used):
+    learn = load_learner(export)
+    if used:
+        jobs.answers(learn)
+    learn.export("again.pkl")
+    again = load_learner("again.pkl")
+    assert jobs.settings(again) == recorded(export)["settings"]
+    assert_close(jobs.answers(again), recorded(export)["answers"])
+
+
+@exports()
+def test_an_export_trains_on(export):
+    learn = jobs.train_on(export.stem, export)
+    assert_updated_as_recorded(learn, export, "trained on")
+    expected = recorded(export)["metrics after training on"]
+    assert list(learn.final_record) == pytest.approx(expected, rel=HALF_PRECISION.get(export.stem, 1e-3))
+
+
+@exports()
+def test_a_checkpoint_resumes(export):
+    assert_updated_as_recorded(jobs.resume(export.stem, export.with_suffix(".pth")), export, "resumed")
+
+
+@exports()
+def test_an_export_takes_its_checkpoint_and_resumes(export):
+    learn = load_learner(export, cpu=False)
+    learn.dls = jobs.build(export.stem, seed=1).dls
+    learn.create_opt()
+    assert_updated_as_recorded(jobs.fit(learn.load(export.with_suffix(""))), export, "resumed")
+
+
+@exports("options")
+def test_an_export_keeps_the_callbacks_options(export):
+    plan = jobs.train_on(export.stem, export).model_parallel.plan
+    assert plan.checkpointed_blocks == [0, 1]
+    assert plan.offload_optimizer
+    assert plan.headroom == 0.25
+
+
+@exports("lora", "t5", "compat_classifier")
+def test_an_export_is_split_over_this_machines_devices(export, monkeypatch):
+    devices = use_devices(2)
+    monkeypatch.setattr("fastai.learner.default_device", lambda: torch.device(devices[0]))
+    learn = load_learner(export, cpu=False)
+    assert_close(jobs.answers(learn), recorded(export)["answers"])
+    assert devices_of(learn.model) == set(devices)
+
+
+@exports("lora", "t5", "compat_classifier")
+def test_the_model_of_an_export_runs_before_its_learner_is_used(export):
+    """Its hooks and its placement are then still the release's."""
+    model, answers = load_learner(export).model, recorded(export)["answers"]
+    inputs, targets = answers["batch"]
+    inputs = {name: torch.tensor(rows) for name, rows in inputs.items()}
+    if model.hf_model.config.is_encoder_decoder:
+        inputs["labels"] = torch.tensor(targets)
+    expected = torch.tensor(answers["get_preds"][1])[:2]  # The second row's first tokens, or classes
+    for logits in (model(inputs), model.hf_model(**inputs).logits):
+        assert_same(logits[1].softmax(-1)[:2], expected, atol=1e-5)
+    assert model.device_map == {"cpu": [0, 1]}
+
+
+def small_learner(seed):
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 2}
+    model = tiny("llama", 3, seed, num_key_value_heads=1, initializer_range=0.5, **sizes)
+    learn = text_learner("classification", model, lr=0.05, model_dir=".")
+    learn.freeze()
+    return learn
+
+
+def assert_predicts(learn, key):
+    expected = json.loads((FOLDER / "recorded_1.json").read_text())[key]
+    assert_same([learn.predict(text)[2].tolist() for text in TEXTS[:2]], expected)
 
 
 def test_checkpoint_format_1():
     learn = small_learner(seed=1).load(FOLDER / "checkpoint_1")
-    assert_same(probabilities(learn), RECORDED["saved"])
+    assert_predicts(learn, "saved")
     learn.fit(1)
-    assert_same(probabilities(learn), RECORDED["resumed"])
+    assert_predicts(learn, "resumed")
 
 
 def test_export_format_1():
-    assert_same(probabilities(load_learner(FOLDER / "learner_1.pkl")), RECORDED["saved"])
+    assert_predicts(load_learner(FOLDER / "learner_1.pkl"), "saved")
 
 
 def test_a_newer_export_is_refused(monkeypatch):
