@@ -1,46 +1,152 @@
-"""Every layout against one process. The cases are in `cases.py`; each number of ranks is started once."""
+"""Every layout gives the losses, weights and metrics of plain PyTorch on the whole model."""
 
 import pytest
-from cases import CASES
-from fastai.optimizer import Adam
-from hardware import use_devices
-from launch import run_cases
-from oracle import assert_same, learner, weights
-from zoo import batches, tiny
+import torch.distributed as dist
+from fastai.distributed import DistributedTrainer
+from fastai.metrics import accuracy
+from oracle import assert_same, is_classifier, plain_logits, plain_loss, plain_run
+from spreading import BASIC, DP, INTERLEAVED, OVERLAP, PP, SHARD, TP, StepLosses, assert_weights, layouts, spread
+from zoo import FAMILIES, batch, batches, tiny
 
-from blurr_mp.all import FusedAdamW
+from blurr_mp.all import TokenAccuracy, TokenPerplexity
 
-pytestmark = pytest.mark.timeout(1500)  # The first test of each number of ranks waits for all its cases.
-
-
-@pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    found = {}
-
-    def results(ranks):
-        if ranks not in found:
-            folder = tmp_path_factory.mktemp(f"{ranks}-ranks")
-            found[ranks] = folder, lambda _: ["the launch failed"]
-            found[ranks] = folder, run_cases("cases", ranks, folder)
-        return found[ranks]
-
-    return results
+pytestmark = pytest.mark.on_ranks
+MAIN = ("gpt2", "t5", "llama", "gpt_neox")
 
 
-@pytest.mark.parametrize(("ranks", "name"), [(ranks, name) for ranks, cases in CASES.items() for name in cases])
-def test_case(launched, ranks, name):
-    failures = [text for text in launched(ranks)[1](name) if text is not None]
-    assert not failures, "\n".join(failures)
+def assert_matches(model, layout):
+    """With SGD a step's change of a weight is its gradient, so equal weights mean equal gradients."""
+    data, classifies = batches(model), is_classifier(model)
+    inputs, targets = data[1]
+    if not classifies:
+        targets[0, 1] = model.config.vocab_size - 1  # The last token lies at the edge of a rank's slice.
+    steps, trained = plain_run(model, data, lr=0.5)
+    metrics = [accuracy] if classifies else [TokenAccuracy(), TokenPerplexity()]
+    learn = spread(model, data, layout, cbs=[StepLosses], lr=0.5, valid=[data[1]], metrics=metrics)
+    learn.fit(1)
+    assert_same(learn.step_losses.seen, [loss for loss, _ in steps])
+    assert_weights(learn, trained, atol=3e-5)
+
+    loss = plain_loss(trained.eval(), inputs, targets)
+    guesses = plain_logits(trained, inputs, targets).argmax(-1)
+    if trained.can_generate() and not trained.config.is_encoder_decoder:
+        guesses, targets = guesses[:, :-1], targets[:, 1:]
+    expected = [loss, (guesses == targets).sum() / (targets != -100).sum(), loss.exp()]
+    assert_same(list(learn.final_record[1:]), [value.item() for value in expected[: 1 + len(metrics)]])
 
 
+@layouts(*BASIC, OVERLAP, INTERLEAVED)
+@pytest.mark.parametrize("family", MAIN)
+def test_one_axis(family, layout):
+    assert_matches(tiny(family), layout)
+
+
+@layouts(DP | PP, SHARD | PP, DP | TP, SHARD | TP, PP | OVERLAP, DP | INTERLEAVED, SHARD | INTERLEAVED, SHARD | OVERLAP)
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_two_axes(family, layout):
+    assert_matches(tiny(family), layout)
+
+
+@layouts(PP | {"pp": 3}, PP | {"pp": 4}, SHARD | {"dp": 3})
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_a_long_axis(family, layout):
+    assert_matches(tiny(family), layout)
+
+
+@layouts(PP)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - set(MAIN)))
+def test_other_families_in_a_pipeline(family, layout):
+    assert_matches(tiny(family), layout)
+
+
+@layouts(TP)
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "phi", "phi3", "mistral"])
+def test_other_families_with_split_tensors(family, layout):
+    assert_matches(tiny(family), layout)
+
+
+@pytest.mark.on_ranks(2)
+def test_the_planners_own_layout():
+    assert_matches(tiny("gpt2"), {})
+
+
+@layouts(*BASIC, OVERLAP)
+def test_a_classifier(layout):
+    assert_matches(tiny("gpt2", labels=3), layout)
+
+
+@layouts(SHARD, PP, OVERLAP)
+def test_checkpointing(layout):
+    assert_matches(tiny("llama"), layout | {"checkpointing": True})
+
+
+@layouts(TP, TP | {"tp": 3})
+def test_a_vocabulary_that_does_not_divide(layout):
+    assert_matches(tiny("gpt2", vocab_size=50257, hidden_size=24, num_attention_heads=6), layout)
+
+
+def with_lora(model):
+    from peft import LoraConfig, get_peft_model
+
+    transposed = model.config.model_type == "gpt2"
+    config = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=transposed)
+    return get_peft_model(model, config)
+
+
+@layouts(TP, PP, SHARD)
+def test_lora(layout):
+    assert_matches(with_lora(tiny("gpt2")), layout)
+
+
+@layouts(TP)
+def test_lora_opens_in_peft(layout):
+    from peft import PeftModel
+
+    model = with_lora(tiny("llama"))
+    data = batches(model)
+    _, trained = plain_run(model, data)
+    learn = spread(model, data, layout)
+    learn.fit(1)
+    loaded = PeftModel.from_pretrained(tiny("llama"), learn.save_pretrained("adapter"), torch_device="cpu")
+    assert_same(plain_logits(loaded.eval(), *data[0]), plain_logits(trained.eval(), *data[0]), atol=1e-4)
+
+
+@layouts(PP | {"pp": 3})
+def test_only_the_targets_change_length(layout):
+    model = tiny("t5", num_layers=3, num_decoder_layers=3)
+    inputs, targets = batch(model, [7] * 6)
+    data = [(inputs, targets), (inputs, targets[:, :1]), (inputs, targets)]
+    _, trained = plain_run(model, data)
+    learn = spread(model, data, layout)
+    learn.fit(1)
+    assert_weights(learn, trained, atol=1e-5)
+
+
+@layouts(PP)
+def test_the_schedule_is_drawn(layout):
+    learn = spread(tiny("gpt2"), batches(tiny("gpt2")), layout)
+    labels = [label.get_text() for label in learn.model_parallel.plot_schedule().get_yticklabels()]
+    assert len(labels) == dist.get_world_size()
+    assert all("idle" in label for label in labels)
+
+
+@pytest.mark.on_ranks(3)
 @pytest.mark.parametrize(
-    ("ranks", "family", "epochs", "opt_func"),
-    [(2, "gpt2", 5, FusedAdamW), (2, "gpt_neox", 3, Adam), (4, "t5", 3, FusedAdamW)],
+    ("family", "layout", "message"),
+    [
+        pytest.param("gpt2", {"dp": 2}, "needs 2 ranks, and there are 3", id="too_few_ranks"),
+        pytest.param("gpt2", {"tp": 3}, r"would work: \[1, 2, 4\]", id="heads_that_do_not_divide"),
+        pytest.param("bloom", {"tp": 3}, "BloomForCausalLM cannot be run with tp", id="unsupported_family"),
+        pytest.param("gpt2", {"pp": 3, "interleave": 2}, "6 stages for 4 blocks", id="too_many_stages"),
+    ],
 )
-def test_one_process_resumes_what_ranks_saved(launched, ranks, family, epochs, opt_func):
-    data, options = batches(tiny(family)), {"opt_func": opt_func, "lr": 0.01}
-    unbroken = learner(tiny(family), data, ["cpu"], **options)
-    unbroken.fit(epochs + 1)
-    resumed = learner(tiny(family, seed=9), data, use_devices(2), path=launched(ranks)[0], **options)
-    resumed.load(f"{family}-resumed").fit(1)
-    assert_same(weights(resumed.model.hf_model), weights(unbroken.model.hf_model), atol=1e-3)
+def test_a_layout_is_refused(family, layout, message):
+    with pytest.raises(ValueError, match=message):
+        spread(tiny(family), [], layout)
+
+
+@layouts({"dp": 3})
+def test_fastais_distributed_trainer_is_refused(layout):
+    learn = spread(tiny("gpt2"), batches(tiny("gpt2")), layout)
+    with pytest.raises(ValueError, match="distrib_ctx"):
+        learn.fit(1, cbs=[DistributedTrainer.__new__(DistributedTrainer)])

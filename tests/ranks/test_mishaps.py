@@ -12,7 +12,7 @@ from zoo import batches, tiny
 @pytest.mark.parametrize(
     ("mishap", "ranks", "layout", "message"),
     [
-        ("swallow", 3, {"pp": 3}, "Rank 2 failed with KeyError: 'a row without a label'"),
+        ("swallow", 3, {"pp": 3, "micro_batches": 4}, "Rank 2 failed with KeyError: 'a row without a label'"),
         ("stall", 4, {"dp": 2, "tp": 2, "shard": False, "timeout": 15}, "Rank 3 stalled"),
     ],
 )
