@@ -1,10 +1,18 @@
 """LoRA through peft."""
 
-import copy
-
 import pytest
 import torch
-from oracle import assert_same, assert_trains_like_plain, devices_of, learner, plain_logits, plain_loss, weights
+from oracle import (
+    Record,
+    assert_same,
+    assert_trains_like_plain,
+    devices_of,
+    learner,
+    plain_logits,
+    plain_loss,
+    plain_run,
+    weights,
+)
 from zoo import batches, tiny
 
 from blurr_mp.all import FusedAdamW, deparallelize
@@ -24,13 +32,15 @@ def trainable(model):
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_gradients_also_under_transformers_checkpointing(family, reentrant):
     model = adapted(tiny(family))
-    data, plain = batches(model), copy.deepcopy(model)
+    data = batches(model)
+    expected, trained = plain_run(model, data)
     if reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    learn, twin = learner(model, data), learner(plain, data, ["cpu"])
+    learn = learner(model, data, callback={"micro_batches": 3}, cbs=[Record])
     learn.fit(1)
-    twin.fit(1)
-    assert_same(weights(model), weights(plain))
+    assert learn.model_parallel.plan.micro_batches == 3
+    assert_same(learn.record.steps, expected, atol=1e-5)
+    assert_same(weights(model), weights(trained))
     assert all(len(devices_of(module)) == 1 for module in model.modules() if hasattr(module, "lora_A"))
 
 

@@ -1,5 +1,6 @@
 """Each loss, whether fused, cut into parts or whole, gives the gradients of one device."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -119,6 +120,15 @@ def test_a_batch_without_any_target_changes_nothing():
 def test_logits_are_never_built():
     model = tiny("llama", vocab_size=32_000, hidden_size=64, max_position_embeddings=128)
     data = [batch(model, (128,) * 8)]
+    inputs, targets = data[0]
+    with vgpu.measure() as plain:
+        on_device = {name: tensor.to("vgpu:0") for name, tensor in inputs.items()}
+        expected = plain_loss(copy.deepcopy(model).to("vgpu:0"), on_device, targets.to("vgpu:0"))
+        expected.backward()
+    expected = expected.item()  # Lets go of the graph, and of the copy's weights and gradients.
     with vgpu.measure() as run:
-        learner(model, data, callback={"micro_batches": 1}, metrics=[TokenAccuracy()], opt_func=Adam).fit(1)
-    assert max(run.peak_bytes) < 8 * 128 * 32_000 * 4 < 0.3 * 451 * 2**20
+        learn = learner(model, data, callback={"micro_batches": 1}, metrics=[TokenAccuracy()], opt_func=Adam)
+        learn.fit(1)
+    assert learn.recorder.losses[0].item() == pytest.approx(expected, rel=1e-5)
+    logits_bytes = targets.numel() * model.config.vocab_size * 4
+    assert max(run.peak_bytes) < logits_bytes < max(plain.peak_bytes) / 2

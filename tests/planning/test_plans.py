@@ -1,7 +1,9 @@
 """`plan_training`'s answers, and the callback's own plans."""
 
+import gc
 import json
 import re
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -102,15 +104,32 @@ def test_the_callback_plans_again_after_unfreezing():
     assert states[0] < 8 * model.num_parameters() / 4 and states[1] >= 8 * model.num_parameters()
 
 
-def test_the_plan_covers_the_longest_rows_from_when_they_are_known():
-    class Lengths(Callback):
-        def before_step(self):
-            planned.append(int(re.search(r"of (\d+) tokens", self.learn.model_parallel.plan.title)[1]))
+@pytest.mark.virtual
+@pytest.mark.parametrize("loader", [list, deque])
+def test_the_plan_covers_the_longest_rows_from_when_they_are_known(loader):
+    """A list shows its longest rows in advance. Other loaders show them when they come."""
 
-    use_devices(2)
-    model, planned = tiny("llama"), []
-    learner(model, [batch(model, [length] * 2) for length in (8, 40, 8)], cbs=[Lengths]).fit(1)
-    assert planned[0] >= 8 and planned[1:] == [40, 40]
+    class Peaks(Callback):
+        def before_step(self):
+            planned.append(sum(self.learn.model_parallel.plan.peak_bytes))
+
+    def fit(lengths, cbs=()):
+        model = tiny("llama")
+        data = [batch(model, [length] * 4) for length in lengths]
+        learner(model, loader(data), callback={"micro_batches": 1}, cbs=cbs, valid=[]).fit(1)
+
+    def measured(length):
+        gc.collect()
+        held = sum(allocated())
+        with vgpu.measure() as run:
+            fit([length])
+        return sum(run.peak_bytes) - held
+
+    short, long, planned = measured(8), measured(60), []
+    fit([8, 60, 8], [Peaks])
+    if loader is deque:
+        assert 0.9 * short < planned.pop(0) < long / 2
+    assert planned == pytest.approx([long] * (3 if loader is list else 2), rel=0.1)
 
 
 def change_for(advice):

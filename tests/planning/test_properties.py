@@ -1,15 +1,20 @@
 """What holds for every division, schedule and plan."""
 
+import gc
 from collections import Counter
 from itertools import combinations_with_replacement, pairwise
 
 import pytest
 import torch
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner
+from hardware import use_devices, vgpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from zoo import tiny, tiny_config
+from room import allocated
+from zoo import batch, tiny, tiny_config
 
-from blurr_mp.all import plan_training
+from blurr_mp.all import FusedAdamW, LMLoss, plan_training
 from blurr_mp.model.structure import Sizes, read_structure
 from blurr_mp.planning.balance import divide
 from blurr_mp.planning.costs.segments import Costs, Debt, Segment
@@ -89,15 +94,53 @@ def test_a_forward_schedule_takes_every_part_through_every_segment(pipeline):
     headroom=st.sampled_from([0, 0.08, 0.3]),
 )
 @settings(max_examples=25)
-def test_a_plan_has_every_block_once_is_repeatable_and_fits_if_it_says_so(family, capacities, rows, headroom):
+def test_a_plan_has_every_block_once_and_is_repeatable(family, capacities, rows, headroom):
     plan, again = (
         plan_training(tiny_config(family), capacities, batch_size=rows, seq_len=32, headroom=headroom) for _ in range(2)
     )
     assert sorted(block for blocks in plan.device_map.values() for block in blocks) == [0, 1, 2, 3]
     assert 1 <= plan.micro_batches <= rows
-    assert plan.fits == all(p <= c * (1 - headroom) for p, c in zip(plan.peak_bytes, capacities, strict=True))
     for name in ("device_map", "peak_bytes", "micro_batches", "checkpointed_blocks", "offload_optimizer"):
         assert getattr(plan, name) == getattr(again, name)
+
+
+def measured_peaks(family, callback):
+    """The most that each device holds in two steps on four rows of 32 tokens."""
+    gc.collect()
+    held, model = allocated(), tiny(family)
+    dls = DataLoaders([batch(model, [32] * 4)] * 2, [])
+    with vgpu.measure() as run:
+        Learner(dls, model, LMLoss(), opt_func=FusedAdamW, cbs=[callback]).fit(1)
+    return [peak - before for peak, before in zip(run.peak_bytes, held, strict=False)]
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("headroom", [0, 0.3])
+def test_a_plan_fits_when_the_devices_have_room_for_the_measured_peaks(family, headroom):
+    def plan(rooms):
+        capacities = [int(room / (1 - headroom)) for room in rooms]
+        fixed = {"micro_batches": 2, "checkpointing": False, "offload_optimizer": False}
+        return plan_training(tiny_config(family), capacities, batch_size=4, seq_len=32, headroom=headroom, **fixed)
+
+    # One device leaves the planner no choice, so the peak is the same at any capacity.
+    use_devices(1)
+    (peak,) = measured_peaks(family, plan([2**30]).callback())
+    assert plan([1.1 * peak]).fits
+    assert not plan([0.9 * peak]).fits
+
+    # On two it may move blocks. Whichever plan it says fits must then stay within the room.
+    use_devices(2)
+    peaks = measured_peaks(family, plan([2**30] * 2).callback())
+    verdicts = set()
+    for shares in ((1.2, 1.2), (0.8, 1.5), (1.5, 0.8), (0.1, 1.2), (0.6, 0.6)):
+        rooms = [share * peak for share, peak in zip(shares, peaks, strict=True)]
+        found = plan(rooms)
+        verdicts.add(found.fits)
+        if found.fits:
+            for peak, room in zip(measured_peaks(family, found.callback()), rooms, strict=True):
+                assert peak < 1.05 * room
+    assert verdicts == {True, False}
 
 
 @pytest.fixture(scope="module")
