@@ -7,6 +7,7 @@ is ended, and the next test gets a fresh one.
 
 import gc
 import io
+import marshal
 import multiprocessing
 import os
 import pickle
@@ -18,6 +19,7 @@ import warnings
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
+from types import CodeType
 
 import cloudpickle
 import pytest
@@ -38,6 +40,8 @@ PRELOADED = [
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value):
+        if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which a traceback needs.
+            return marshal.loads, (marshal.dumps(value),)
         # fastai's `Cancel...Exception`s name the wrong module, so they would arrive as copies that nothing catches.
         if isinstance(value, type) and issubclass(value, Exception) and getattr(core, value.__name__, None) is value:
             return getattr, (core, value.__name__)
@@ -71,7 +75,8 @@ class Pool:
             self.close()
             raise
         for log in sorted(Path.cwd().glob("rank*.log")):
-            print(f"--- {log.stem} ---\n{log.read_text()}")
+            if text := log.read_text():
+                print(f"--- {log.stem} ---\n{text}")
         if failures:
             pytest.fail("\n".join(f"Rank {rank} of {size}: {text}" for rank, text in failures.items()), pytrace=False)
 

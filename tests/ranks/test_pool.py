@@ -24,7 +24,11 @@ def die_on_the_last():
 
 @pytest.mark.parametrize(
     ("function", "message"),
-    [(fail_on_the_last, r"(?s)^Rank 1 of 2: Traceback.*assert 1 == 0"), (die_on_the_last, "^Rank 1 of 2: .* status 7")],
+    [
+        (fail_on_the_last, r"(?s)^Rank 1 of 2: Traceback.*test_pool\.py.*assert 1 == 0"),
+        (die_on_the_last, "^Rank 1 of 2: .* status 7"),
+    ],
+    ids=["raises", "dies"],
 )
 def test_a_failure_names_its_rank_and_the_pool_goes_on(pool, function, message):
     with pytest.raises(pytest.fail.Exception, match=message):
