@@ -21,8 +21,9 @@ from transformers import PreTrainedTokenizerBase
 
 from .batches import HFTextDL
 from .columns import class_names, find_columns, label_name
-from .delimited import read_delimited
-from .files import read_json_lines, read_parquet, read_text, reading, split_texts
+from .readers.delimited import read_delimited
+from .readers.tables import is_table, read_table
+from .readers.text import read_text, reading, split_texts
 from .report import listing, progress_bars, report
 from .rows import PackedRows, Recipe, TextRows
 from .tokens import Encoder, as_text
@@ -218,13 +219,8 @@ def loaders_from_file(
     """Read CSV, TSV, JSON Lines, Parquet or plain text, which is packed. Mistakes raise a one-line `ValueError`."""
     keys = _keys(task, text_col, label_col)
     with reading(file) as path:
-        suffix = path.suffix.lower()
-        if suffix in (".parquet", ".pq"):
-            data = read_parquet(path)
-        elif suffix in (".jsonl", ".ndjson", ".json"):
-            data = read_json_lines(read_text(path))
-        elif suffix in (".csv", ".tsv", ".tab") or task != "causal_lm" or text_col != "text":
-            data = read_delimited(read_text(path), keys)
+        if is_table(path) or task != "causal_lm" or text_col != "text":
+            data = read_table(path, keys)
         else:
             data = pd.DataFrame({"text": split_texts(read_text(path))})
             kwargs.setdefault("pack", True)

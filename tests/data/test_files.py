@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blurr_mp.data.delimited import read_delimited
 from blurr_mp.data.loaders import HFDataLoaders, loaders_from_file
+from blurr_mp.data.readers.delimited import read_delimited
 
 ROWS = [("Café, crème", "1"), ("NA", "-1"), ('"No"; never', "0"), ("null", "1"), ("two\nlines", "-1")]
 DF = pd.DataFrame(ROWS, columns=["text", "label"])
