@@ -22,7 +22,7 @@ from .tokens import Encoder, TokenIds, as_text, texts_per_call
 # %% auto #0
 __all__ = ['HFTextBlock']
 
-# %% ../../nbs/data/block.ipynb #8c07d491
+# %% ../../nbs/data/block.ipynb #f48f30e9
 class Tokenize(Transform):
     """Text to `TokenIds`. Remembers the rows it was set up on, but does not pickle them."""
 
@@ -39,13 +39,15 @@ class Tokenize(Transform):
 
     def setup(self, items: Iterable[object] | None = None, train_setup: bool = False) -> None:
         texts = [] if items is None else [as_text(item) for item in items]
-        step, n_truncated = texts_per_call([len(text) for text in texts]), 0
+        step = texts_per_call([len(text) for text in texts])
+        n_truncated = 0
         self._rows = {}
         with progress_bars(), tqdm(total=len(texts), desc="Tokenizing", unit=" examples") as bar:
             for start in range(0, len(texts), step):
                 part = texts[start : start + step]
                 rows, truncated = self.encoder.encode(part)
-                self._rows.update(zip(part, (np.array(row, dtype=np.int32) for row in rows), strict=True))
+                for text, row in zip(part, rows, strict=True):
+                    self._rows[text] = np.array(row, dtype=np.int32)
                 n_truncated += sum(truncated)
                 bar.update(len(part))
         if n_truncated:
@@ -55,8 +57,9 @@ class Tokenize(Transform):
         text = as_text(item)
         if text in self._rows:
             return TokenIds(torch.tensor(self._rows[text], dtype=torch.long))
-        texts_per_call([len(text)])
-        return TokenIds(torch.tensor(self.encoder.encode([text])[0][0]))
+        texts_per_call([len(text)])  # Refuses a text beyond the limit.
+        (row,), _ = self.encoder.encode([text])
+        return TokenIds(torch.tensor(row))
 
     def decodes(self, ids: Any) -> Any:
         return self.encoder.decode(ids)

@@ -17,7 +17,7 @@ from ..data.tokens import Encoder
 # %% auto #0
 __all__ = ['BatchTokenizeTransform', 'TextBlock', 'Seq2SeqTextBlock']
 
-# %% ../../nbs/legacy/blocks.ipynb #2e662f15
+# %% ../../nbs/legacy/blocks.ipynb #1d04af22
 @dataclass
 class BatchTokenizeTransform:
     """The settings of a text block, for notebooks that give them as `before_batch_tfm` or `batch_tokenize_tfm`."""
@@ -34,7 +34,7 @@ class BatchTokenizeTransform:
     tok_kwargs: dict[str, Any] | None = None
     text_gen_kwargs: dict[str, Any] | None = None  # The defaults of `blurr_generate`
 
-
+# %% ../../nbs/legacy/blocks.ipynb #fa79e2dc
 class TextBlock(HFTextBlock):
     """`TextBlock(hf_arch, hf_config, hf_tokenizer, hf_model, ...)`, with the arguments of `BatchTokenizeTransform`."""
 
@@ -42,24 +42,28 @@ class TextBlock(HFTextBlock):
         if unknown := kwargs.keys() - BatchTokenizeTransform.__annotations__.keys():
             known = ", ".join(BatchTokenizeTransform.__annotations__)
             raise ValueError(f"The block does not support {sorted(unknown)}. It takes {known}.")
-        settings = self.settings = before_batch_tfm or batch_tokenize_tfm or BatchTokenizeTransform(*args, **kwargs)
+        settings = before_batch_tfm or batch_tokenize_tfm or BatchTokenizeTransform(*args, **kwargs)
         if settings.hf_tokenizer is None:
             raise ValueError("The block has no tokenizer. Give it (hf_arch, hf_config, hf_tokenizer, hf_model).")
         super().__init__(settings.hf_tokenizer, settings.max_length, tok_kwargs=settings.tok_kwargs)
+        self.settings = settings
 
-
+# %% ../../nbs/legacy/blocks.ipynb #f948f438
 class Seq2SeqTextBlock(TextBlock):
     """For `blocks=(Seq2SeqTextBlock(...), noop)`. Targets are padded with -100."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        settings, inputs = self.settings, self.type_tfms[0]
+        settings = self.settings
+        inputs = self.type_tfms[0]
         inputs.target_tfm = Tokenize(Encoder(settings.hf_tokenizer, settings.max_target_length))
         inputs.text_gen_kwargs = dict(settings.text_gen_kwargs or {})
         self.dl_type = Seq2SeqDL
 
-# %% ../../nbs/legacy/blocks.ipynb #58becdb6
+# %% ../../nbs/legacy/blocks.ipynb #fcbf46a1
 class Seq2SeqDL(HFTextDL):
+    """Gives the second column of a `DataBlock` its tokenizer, unless an earlier loader of those rows has."""
+
     def __init__(self, dataset: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(dataset, Datasets) and len(dataset.tls) > 1:
             inputs, targets = (column.tfms for column in dataset.tls[:2])
