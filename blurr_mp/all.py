@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 from .data.block import HFTextBlock
-from .data.loaders import HFDataLoaders
 from .engines.one_process.parallelize import deparallelize, parallelize
 from .learner.callback import ModelParallelCallback
 from .learner.factory import get_hf_objects, hf_learner
@@ -15,6 +14,7 @@ from .learner.splitter import hf_splitter
 from .learner.wrapper import ModelParallelWrapper
 from .objectives.lm_loss import LMLoss
 from .planning.plan_training import Plan, plan_training
+from .tasks.loaders import HFDataLoaders
 from .tasks.token_metrics import TokenAccuracy, TokenPerplexity
 
 # %% auto #0

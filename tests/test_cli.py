@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 import transformers as hf
 from fastai.learner import Learner
 from folders import save_tiny
@@ -15,6 +16,7 @@ from hardware import use_devices, vgpu
 
 from blurr_mp.all import plan_training
 from blurr_mp.cli.main import main
+from blurr_mp.errors import CannotGenerate, JobDoesNotFit, WeightsDoNotFit
 
 ROWS = pd.DataFrame(
     {"text": f"{subject} was {word}", "label": label}
@@ -138,11 +140,37 @@ def test_running_out_of_memory_is_one_line(run, capacity):
     assert_one_line(run("train --model {gpt2} --data rows.csv"), "Out of memory")
 
 
-def test_a_layout_that_cannot_generate_skips_the_sample(run, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise ValueError("not under this layout")
+def raising(error):
+    def fail(*args, **kwargs):
+        raise error
 
-    monkeypatch.setattr(Learner, "generate", refuse)
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("error", "ending"),
+    [
+        (WeightsDoNotFit("No room."), "Out of memory. No room."),
+        (JobDoesNotFit("No.\ntable\nFreeze weights."), "No. Freeze weights. A lower --bs or --max-length needs less."),
+        (MemoryError(), "A lower --bs or --max-length needs less."),
+        (RuntimeError("odd"), "RuntimeError: odd (--debug shows where)"),
+    ],
+)
+def test_the_type_of_a_failure_decides_its_line(run, monkeypatch, error, ending):
+    monkeypatch.setattr(Learner, "validate", raising(error))
+    assert_one_line(run("train --model {gpt2} --data rows.csv"), f"{ending}\n")
+
+
+def test_a_host_without_memory_is_not_blamed_on_the_model(run, monkeypatch):
+    def allocate(*args, **kwargs):
+        return torch.empty(2**60, dtype=torch.uint8)
+
+    monkeypatch.setattr(hf.AutoModelForCausalLM, "from_pretrained", allocate)
+    assert_one_line(run("train --model {gpt2} --data rows.csv"), "error: Out of memory")
+
+
+def test_a_layout_that_cannot_generate_skips_the_sample(run, monkeypatch):
+    monkeypatch.setattr(Learner, "generate", raising(CannotGenerate("not under this layout")))
     status, out, _ = run("train --model {gpt2} --data rows.csv")
     assert status == 0 and "Validation loss" in out and "Sample" not in out
 

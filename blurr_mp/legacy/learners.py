@@ -16,11 +16,11 @@ from fastcore.basics import noop
 from fastcore.foundation import L
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
-from ..data.loaders import HFDataLoaders
 from ..learner.splitter import hf_splitter
 from .blocks import Seq2SeqTextBlock, TextBlock
 from .callbacks import BaseModelCallback, HF_BaseModelCallback, PreCalculatedLoss
 from .models import get_hf_objects
+from ..tasks.loaders import HFDataLoaders
 from ..tasks.token_metrics import TokenPerplexity
 
 # %% auto #0
@@ -37,17 +37,17 @@ def _frame(data: Any) -> pd.DataFrame:
 def _splitter(df: pd.DataFrame, given: Any) -> Any:
     return given or (ColSplitter() if "is_valid" in df else RandomSplitter())
 
-# %% ../../nbs/legacy/learners.ipynb #b3487f26
+# %% ../../nbs/legacy/learners.ipynb #a25b2038
 class Blearner(Learner):
     """A `Learner` with the callback, `hf_splitter` and the model's own loss. It starts frozen."""
 
     def __init__(self, dls: Any, hf_model: Any, base_model_cb: Any = BaseModelCallback, **kwargs: Any) -> None:
         defaults = {"loss_func": getattr(dls.train_ds, "loss_func", PreCalculatedLoss()), "splitter": hf_splitter}
         cbs = [base_model_cb, *L(kwargs.pop("cbs", None))]
-        super().__init__(dls, hf_model, cbs=cbs, **defaults | kwargs)
+        super().__init__(dls, hf_model, cbs=cbs, **(defaults | kwargs))
         self.freeze()
 
-
+# %% ../../nbs/legacy/learners.ipynb #776bce38
 class BlearnerForSequenceClassification(Blearner):
     """A classifier."""
 
@@ -63,15 +63,25 @@ class BlearnerForSequenceClassification(Blearner):
         dl_kwargs: Keywords = None,
         learner_kwargs: Keywords = None,
     ) -> Self:
-        df, multi = _frame(data), not isinstance(label_attr, str)
-        labels = {"num_labels": n_labels or (len(label_attr) if multi else df[label_attr].nunique())}
-        hf = get_hf_objects(pretrained_model_name_or_path, AutoModelForSequenceClassification, config_kwargs=labels)
-        blocks = TextBlock(*hf), MultiCategoryBlock(encoded=True, vocab=label_attr) if multi else CategoryBlock
-        getters = [ColReader(text_attr), ColReader(label_attr)]
-        dls = DataBlock(blocks, getters=getters, splitter=_splitter(df, dblock_splitter)).dataloaders(
-            df, **dl_kwargs or {}
+        df = _frame(data)
+        if isinstance(label_attr, str):
+            n_labels = n_labels or df[label_attr].nunique()
+            target_block = CategoryBlock
+            metric = accuracy
+        else:
+            n_labels = n_labels or len(label_attr)
+            target_block = MultiCategoryBlock(encoded=True, vocab=label_attr)
+            metric = accuracy_multi
+        *_, tokenizer, model = get_hf_objects(
+            pretrained_model_name_or_path, AutoModelForSequenceClassification, config_kwargs={"num_labels": n_labels}
         )
-        return cls(dls, hf[-1], **{"metrics": accuracy_multi if multi else accuracy} | (learner_kwargs or {}))
+        block = DataBlock(
+            blocks=(TextBlock(hf_tokenizer=tokenizer), target_block),
+            getters=[ColReader(text_attr), ColReader(label_attr)],
+            splitter=_splitter(df, dblock_splitter),
+        )
+        dls = block.dataloaders(df, **(dl_kwargs or {}))
+        return cls(dls, model, **({"metrics": metric} | (learner_kwargs or {})))
 
     @classmethod
     def from_dataframe(cls, df: pd.DataFrame, *args: Any, **kwargs: Any) -> Self:
@@ -79,7 +89,7 @@ class BlearnerForSequenceClassification(Blearner):
         kwargs["learner_kwargs"] = {"base_model_cb": HF_BaseModelCallback} | (kwargs.get("learner_kwargs") or {})
         return cls.from_data(df, *args, **kwargs)
 
-
+# %% ../../nbs/legacy/learners.ipynb #0ed7dc9e
 class BlearnerForLM(Blearner):
     """A causal language model."""
 
@@ -93,13 +103,14 @@ class BlearnerForLM(Blearner):
         dl_kwargs: Keywords = None,
         learner_kwargs: Keywords = None,
     ) -> Self:
-        df, (*_, tokenizer, model) = _frame(data), get_hf_objects(pretrained_model_name_or_path, AutoModelForCausalLM)
-        train, valid = (df.iloc[list(rows)] for rows in _splitter(df, dblock_splitter)(df))
-        splits = {"train": train, "validation": valid}
-        dls = HFDataLoaders.from_dataset(splits, tokenizer, "causal_lm", text_attr, **dl_kwargs or {})
-        return cls(dls, model, **{"metrics": TokenPerplexity()} | (learner_kwargs or {}))
+        df = _frame(data)
+        *_, tokenizer, model = get_hf_objects(pretrained_model_name_or_path, AutoModelForCausalLM)
+        train_rows, valid_rows = _splitter(df, dblock_splitter)(df)
+        splits = {"train": df.iloc[list(train_rows)], "validation": df.iloc[list(valid_rows)]}
+        dls = HFDataLoaders.from_dataset(splits, tokenizer, "causal_lm", text_attr, **(dl_kwargs or {}))
+        return cls(dls, model, **({"metrics": TokenPerplexity()} | (learner_kwargs or {})))
 
-
+# %% ../../nbs/legacy/learners.ipynb #bd8598ff
 class BlearnerForSummarization(Blearner):
     """An encoder-decoder. T5's inputs get the `prefix`."""
 
@@ -118,13 +129,22 @@ class BlearnerForSummarization(Blearner):
         learner_kwargs: Keywords = None,
         prefix: str = "summarize: ",
     ) -> Self:
-        df, hf = _frame(data), get_hf_objects(pretrained_model_name_or_path, AutoModelForSeq2SeqLM)
-        block = Seq2SeqTextBlock(*hf, max_length, max_target_length, text_gen_kwargs=text_gen_kwargs)
-        getters = [ColReader(text_attr, pref=prefix if hf[0] == "t5" else ""), ColReader(summary_attr)]
-        pairs = DataBlock((block, noop), getters=getters, splitter=_splitter(df, dblock_splitter))
-        return cls(pairs.dataloaders(df, **dl_kwargs or {}), hf[-1], **learner_kwargs or {})
+        df = _frame(data)
+        arch, _, tokenizer, model = get_hf_objects(pretrained_model_name_or_path, AutoModelForSeq2SeqLM)
+        text_block = Seq2SeqTextBlock(
+            hf_tokenizer=tokenizer,
+            max_length=max_length,
+            max_target_length=max_target_length,
+            text_gen_kwargs=text_gen_kwargs,
+        )
+        block = DataBlock(
+            blocks=(text_block, noop),
+            getters=[ColReader(text_attr, pref=prefix if arch == "t5" else ""), ColReader(summary_attr)],
+            splitter=_splitter(df, dblock_splitter),
+        )
+        return cls(block.dataloaders(df, **(dl_kwargs or {})), model, **(learner_kwargs or {}))
 
-
+# %% ../../nbs/legacy/learners.ipynb #d0146cba
 class BlearnerForTranslation(Blearner):
     """An encoder-decoder that translates."""
 

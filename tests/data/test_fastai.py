@@ -20,9 +20,9 @@ from fastai.text.all import (
 )
 from torch import nn
 
+from blurr_mp.all import HFDataLoaders
 from blurr_mp.data.batches import find_tokenizer
 from blurr_mp.data.block import HFTextBlock
-from blurr_mp.data.loaders import HFDataLoaders
 
 DF = pd.DataFrame(
     {

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blurr_mp.data.loaders import HFDataLoaders, loaders_from_file
+from blurr_mp.all import HFDataLoaders
 from blurr_mp.data.readers.delimited import read_delimited
 
 ROWS = [("Café, crème", "1"), ("NA", "-1"), ('"No"; never', "0"), ("null", "1"), ("two\nlines", "-1")]
@@ -27,7 +27,7 @@ def rows_of(dls):
 
 
 def load(content, tokenizer, *columns, name="data.csv", task="classification"):
-    return rows_of(loaders_from_file(save(content, name), tokenizer, task, *columns, valid_pct=0, device="cpu"))
+    return rows_of(HFDataLoaders.from_file(save(content, name), tokenizer, task, *columns, valid_pct=0, device="cpu"))
 
 
 SAVED = {
@@ -93,7 +93,7 @@ def test_other_formats(gpt2):
 @pytest.mark.parametrize("texts", [["one", "two"], [f"Act {i}\n  Exit." for i in range(10)]])
 def test_plain_text_is_packed_by_line_or_paragraph(gpt2, texts):
     name = save("\n\n".join(texts).replace("\n", "\r\n"), "play.txt")
-    ((ids, _),) = loaders_from_file(name, gpt2, "causal_lm", valid_pct=0).train_ds
+    ((ids, _),) = HFDataLoaders.from_file(name, gpt2, "causal_lm", valid_pct=0).train_ds
     assert gpt2.decode(ids.tolist()) == "".join(text + gpt2.eos_token for text in texts)
 
 
@@ -126,5 +126,5 @@ def test_doubtful_labels_are_reported(gpt2, capsys, labels, message):
 )
 def test_mistakes_take_one_line(gpt2, name, content, message):
     with pytest.raises(ValueError, match=message) as caught:
-        loaders_from_file(name if content is None else save(content, name), gpt2, "classification")
+        HFDataLoaders.from_file(name if content is None else save(content, name), gpt2, "classification")
     assert str(caught.value).startswith(name) and "\n" not in str(caught.value)

@@ -12,8 +12,8 @@ from datasets import ClassLabel, Dataset, DatasetDict, load_from_disk
 from hypothesis import given
 from hypothesis import strategies as st
 
+from blurr_mp.all import HFDataLoaders
 from blurr_mp.data.batches import grouped_order
-from blurr_mp.data.loaders import HFDataLoaders
 from blurr_mp.data.tokens import MAX_TEXT_CHARS, Encoder
 
 TEXTS = [f"Row {i}{' and on' * (i * 5 % 9)}" for i in range(20)]
