@@ -27,12 +27,16 @@ from ..data.splits import make_splits, own_splits
 from ..data.tokenizing import tokenize
 from ..data.tokens import Encoder
 from .registry import all_tasks, task_class
-from .task import Task
+from .task import DefaultColumn, Task
 
 # %% auto #0
 __all__ = ['HFDataLoaders']
 
 # %% ../../nbs/tasks/loaders.ipynb #b20b9277
+_TEXT = DefaultColumn("text")
+_LABEL = DefaultColumn("label")
+
+
 def _check_arguments(task: type[Task], *, bs: object, valid_pct: object, pack: bool) -> None:
     if not isinstance(bs, Integral) or bs < 1:
         raise ValueError(f"bs is {bs!r}; it must be a whole number, at least 1.")
@@ -57,15 +61,17 @@ def _draw_seed() -> int:
     return 0 if num_distrib() > 1 else int(torch.randint(2**31, (), device="cpu"))
 
 # %% ../../nbs/tasks/loaders.ipynb #91168cdf
-def _as_table(items: Any, task: Task, columns: Sequence[str]) -> Table:
+def _as_table(items: Any, task: Task, columns: Sequence[str], labelled: bool) -> Table:
     if isinstance(items, Table):
         return items
     if isinstance(items, str):
         items = [items]
     rows = []
     for item in items:
-        names_its_cells = hasattr(item, "keys")  # A dict, or a DataFrame's row
-        rows.append(dict(item) if names_its_cells else dict(zip(columns, task.test_cells(item), strict=False)))
+        if hasattr(item, "keys"):  # A dict, or a DataFrame's row
+            rows.append(dict(item))
+        else:
+            rows.append(dict(zip(columns, task.test_cells(item, labelled), strict=False)))
     return pd.DataFrame(rows, columns=None if rows else columns, dtype=object)
 
 # %% ../../nbs/tasks/loaders.ipynb #103acb1d
@@ -78,8 +84,8 @@ class HFDataLoaders(DataLoaders):
         dataset: Table | Mapping[str, Table],
         hf_tokenizer: PreTrainedTokenizerBase,
         task: str,  # Such as "classification", "causal_lm" or "seq2seq"
-        text_col: Key | None = None,  # A name, or a position from 0; by default the task's own, mostly "text"
-        label_col: Key | None = None,  # The same for what is to be learnt, mostly "label"
+        text_col: Key = _TEXT,  # A name, or a position from 0; a task may have another default
+        label_col: Key = _LABEL,  # The same for what is to be learnt
         valid_pct: float = 0.2,  # Share of rows held out, unless `dataset` has a validation split
         bs: int = 8,
         max_length: int | None = None,  # Most tokens in a row; by default the tokenizer's own limit
@@ -116,8 +122,8 @@ class HFDataLoaders(DataLoaders):
         df: pd.DataFrame,
         hf_tokenizer: PreTrainedTokenizerBase,
         task: str,
-        text_col: Key | None = None,
-        label_col: Key | None = None,
+        text_col: Key = _TEXT,
+        label_col: Key = _LABEL,
         valid_pct: float = 0.2,
         bs: int = 8,
         max_length: int | None = None,
@@ -134,8 +140,8 @@ class HFDataLoaders(DataLoaders):
         csv_path: str | Path,
         hf_tokenizer: PreTrainedTokenizerBase,
         task: str,
-        text_col: Key | None = None,
-        label_col: Key | None = None,
+        text_col: Key = _TEXT,
+        label_col: Key = _LABEL,
         *args: Any,
         delimiter: str | None = None,  # Detected if None, as are the next two
         header: bool | None = None,  # Whether the table's first row names its columns
@@ -155,8 +161,8 @@ class HFDataLoaders(DataLoaders):
         path: str | Path,
         hf_tokenizer: PreTrainedTokenizerBase,
         task: str,
-        text_col: Key | None = None,  # A string of digits is a position, unless a column has that name
-        label_col: Key | None = None,
+        text_col: Key = _TEXT,  # A string of digits is a position, unless a column has that name
+        label_col: Key = _LABEL,
         *args: Any,
         **kwargs: Any,
     ) -> Self:
@@ -180,7 +186,7 @@ class HFDataLoaders(DataLoaders):
         """A loader of exactly `test_items`, in their order."""
         task: Task = self.valid_ds.row_format
         columns = task.columns if with_labels else task.columns[: task.n_input_columns]
-        source = task.select(_as_table(test_items, task, columns), columns)
+        source = task.select(_as_table(test_items, task, columns, with_labels), columns)
         with progress_bars(len(source) > 1000):
             table = tokenize(task, source, labelled=with_labels, is_test=True)
         loader: HFTextDL = self.valid.new(TextRows(task, source, table, labelled=with_labels), **kwargs)
