@@ -114,6 +114,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'blurr_mp.data.loaders': {'blurr_mp.data.loaders.__getattr__': ('data/loaders.html#__getattr__', 'blurr_mp/data/loaders.py')},
             'blurr_mp.data.readers.delimited': { 'blurr_mp.data.readers.delimited._find_layout': ( 'data/readers/delimited.html#_find_layout',
                                                                                                    'blurr_mp/data/readers/delimited.py'),
+                                                 'blurr_mp.data.readers.delimited._first_wide_row': ( 'data/readers/delimited.html#_first_wide_row',
+                                                                                                      'blurr_mp/data/readers/delimited.py'),
                                                  'blurr_mp.data.readers.delimited._has_a_row_on_each_line': ( 'data/readers/delimited.html#_has_a_row_on_each_line',
                                                                                                               'blurr_mp/data/readers/delimited.py'),
                                                  'blurr_mp.data.readers.delimited._parse': ( 'data/readers/delimited.html#_parse',

@@ -114,6 +114,7 @@ def test_doubtful_labels_are_reported(gpt2, capsys, labels, message):
         ("a.csv", "text,TEXT ,label,text\na,b,c,d\n", "all named 'text'"),
         ("a.csv", "text,label\na,1\nb, c,0\n", "Row 3 has more cells"),
         ("a.csv", "text,label\n" + "a,1\n" * 60 + "b," * 9 + "0\n", "Row 62 has more cells"),
+        ("a.csv", "text,label\n" + '"a,\n,""b",1\n' * 60 + "b," * 19 + "0\n", "Row 62 has more cells"),
         ("a.csv", 'text,label\n"a,1\nb,0\n"c",1\n', "Line 2 opens a quotation mark"),
         ("a.csv", "text,label\nééé,1\n".encode() + b"\xff,0\n", "Line 3 is not valid utf-8"),
         ("a.xlsx", b"PK\x03\x04\x00\x00", "workbook"),

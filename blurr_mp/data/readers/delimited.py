@@ -58,7 +58,7 @@ def _quoting(body: str, layout: Layout) -> int:
         'Enclose the whole cell in quotation marks, and write those inside it twice ("").'
     )
 
-# %% ../../../nbs/data/readers/delimited.ipynb #a4ebb4da
+# %% ../../../nbs/data/readers/delimited.ipynb #f091699b
 def _too_wide(row: int, layout: Layout) -> ValueError:
     return ValueError(
         f"Row {row} has more cells than the table's {layout.width}. "
@@ -66,23 +66,33 @@ def _too_wide(row: int, layout: Layout) -> ValueError:
     )
 
 
+def _first_wide_row(body: str, layout: Layout, quoting: int) -> int | None:
+    """The number in the file of the first row with too many cells. pandas gives it only within a message."""
+    if quoting != csv.QUOTE_NONE:
+        body = re.sub(rf'(?<![^{re.escape(layout.delimiter)}\n]) *"(?:[^"]++|"")*+"', "cell", body)
+    rows = enumerate(body.split("\n"), start=layout.start + 1)
+    padding = layout.delimiter + " "
+    return next((number for number, row in rows if row.rstrip(padding).count(layout.delimiter) >= layout.width), None)
+
+# %% ../../../nbs/data/readers/delimited.ipynb #2e109192
 def _read_with_spare_columns(body: str, layout: Layout) -> pd.DataFrame:
     first_lines = body[:SAMPLE_CHARS].split("\n", 50)[:50]
     widest = max(layout.width, *(len(split_cells(line, layout.delimiter)) for line in first_lines))
+    quoting = _quoting(body, layout)
     try:
         return pd.read_csv(
             io.BytesIO(body.encode()),
             sep=layout.delimiter,
             names=range(widest + 4),
-            quoting=_quoting(body, layout),
+            quoting=quoting,
             dtype=str,
             na_filter=False,
             skipinitialspace=True,
             skip_blank_lines=False,
         )
     except pd.errors.ParserError as error:
-        if line := re.search(r"in line (\d+)", str(error)):
-            raise _too_wide(layout.start + int(line[1]), layout) from None
+        if row := _first_wide_row(body, layout, quoting):
+            raise _too_wide(row, layout) from None
         raise ValueError(str(error).strip()) from None
 
 # %% ../../../nbs/data/readers/delimited.ipynb #c6a614b7
