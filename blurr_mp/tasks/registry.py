@@ -19,6 +19,7 @@ _TASKS: dict[str, str | type[Task]] = {
     "classification": "blurr_mp.tasks.classification:Classification",
     "causal_lm": "blurr_mp.tasks.causal_lm:CausalLM",
     "seq2seq": "blurr_mp.tasks.seq2seq:Seq2Seq",
+    "token_classification": "blurr_mp.tasks.token_classification:TokenClassification",
 }
 
 
