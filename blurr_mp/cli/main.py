@@ -91,7 +91,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add("--shard", type=_switch, metavar="auto|on|off", help="shard the model over --dp (default: auto)")
     add("--debug", action="store_true", help="show the traceback of an error")
 
-# %% ../../nbs/cli/main.ipynb #d7b445ef
+# %% ../../nbs/cli/main.ipynb #fa53360b
 def _add_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", help="a Hugging Face name or a folder (default: a small model that suits the task)")
@@ -100,7 +100,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         choices=task_names(),
         help="default: seq2seq for an encoder-decoder, classification with --label-col, else causal_lm",
     )
-    add("--data", metavar="FILE", help="CSV, TSV, JSON Lines, Parquet or text (default: Python's manual)")
+    add("--data", metavar="FILE", help="CSV, TSV, JSON Lines, Parquet, CoNLL or text (default: Python's manual)")
     add("--text-col", metavar="COL", help="a name, or a position from 0 (default: the task's, mostly text)")
     add("--label-col", metavar="COL", help="what is to be learnt (default: the task's, mostly label)")
     add("--epochs", type=_count, default=1, metavar="N", help="passes over the data (default: 1)")
@@ -141,12 +141,12 @@ def make_parser() -> argparse.ArgumentParser:
         _add_shared(command)
     return parser
 
-# %% ../../nbs/cli/main.ipynb #4afdc9de
+# %% ../../nbs/cli/main.ipynb #0e67816e
 def _check_data(given: str) -> None:
     path = Path(given).expanduser()
     if not path.is_file():
         problem = "is not a file" if path.exists() else "does not exist"
-        raise ValueError(f"--data {given} {problem}. Give a CSV, TSV, JSON Lines, Parquet or text file.")
+        raise ValueError(f"--data {given} {problem}. Give a CSV, TSV, JSON Lines, Parquet, CoNLL or text file.")
 
 
 def _check_out(out: Path, overwrite: bool) -> None:
