@@ -32,7 +32,7 @@ def measure(path: Path) -> str:
     from datasets import disable_progress_bars
     from transformers import AutoTokenizer
 
-    from blurr_mp.data.loaders import HFDataLoaders
+    from blurr_mp.all import HFDataLoaders
 
     disable_progress_bars()
     hf_tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")

@@ -1,35 +1,51 @@
-"""Every job beside its peer, in one table. The ratio is the peer's figure over this library's, so more is better."""
+"""Run the benchmarks, each in a process of its own. They print Markdown tables."""
 
-import json
+import argparse
+import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
-import one_process
-from common import Row
+# Each section is the script of that name, and takes this many processes.
+SECTIONS = {
+    "speed": 1,
+    "accuracy": 1,
+    "rank_accuracy": 4,
+    "small_accuracy": 1,
+    "fused_loss": 1,
+    "planning_time": 1,
+    "host_time": 1,
+    "one_device": 1,
+    "two_ranks": 2,
+}
 
 
-def two_ranks():
+def torchrun(ranks: int) -> list[str]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
-    script = Path(__file__).with_name("two_ranks.py")
-    command = [sys.executable, "-m", "torch.distributed.run", *address, "--nproc-per-node", "2", script]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return [Row(*json.loads(line[4:])) for line in printed.splitlines() if line.startswith("ROW ")]
+    return ["-m", "torch.distributed.run", *address, "--nproc-per-node", str(ranks)]
 
 
-def main():
-    table = [Row("Job", "Peer", "The peer's", "blurr_mp", "Ratio", "Limit or note", "Figure")]
-    for source in (two_ranks, one_process.rows):
-        for row in source():
-            print(*row, sep="; ", file=sys.stderr)
-            table.append(row)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    table.insert(1, ["-" * width for width in widths])
-    for row in table:
-        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |")
+def run(section: str, jobs: list[str]) -> bool:
+    """Whether the section ran to its end."""
+    ranks = SECTIONS[section]
+    launcher = torchrun(ranks) if ranks > 1 else []
+    script = Path(__file__).with_name(f"{section}.py")
+    quiet = {"TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore::FutureWarning"}
+    return subprocess.run([sys.executable, *launcher, script, *jobs], env=quiet | dict(os.environ)).returncode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("section", nargs="?", choices=SECTIONS, help="by default, all of them")
+    parser.add_argument("jobs", nargs="*", help="names or shell patterns, such as 'gpt2_xl_*'; by default, all")
+    args = parser.parse_args()
+    sections = [args.section] if args.section else SECTIONS
+    failed = [section for section in sections if not run(section, args.jobs)]
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

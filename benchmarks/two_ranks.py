@@ -1,6 +1,5 @@
-"""Two ranks, by wall clock, each beside a plain loop on PyTorch's or transformers' own engine. Run under torchrun."""
+"""Two ranks, by wall clock, each beside a plain loop on PyTorch's or transformers' own engine."""
 
-import json
 import os
 import sys
 import tempfile
@@ -8,17 +7,18 @@ import time
 from functools import partial
 from unittest import mock
 
-import common
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers as hf
-from common import Row
+import wall_clock
+from tables import choose, print_table
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
-VOCAB, RANK = 8192, int(os.environ["RANK"])
+VOCAB = 8192
+RANK = int(os.environ["RANK"])
 DEVICE = torch.device("cuda", RANK) if torch.cuda.device_count() >= 2 else torch.device("cpu")
 
 
@@ -34,25 +34,27 @@ def llama(vocab=VOCAB, depth=4):
     return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=vocab, **sizes))
 
 
-def timed(job, peer, step, learn, batches, limit="1"):
-    theirs, ours = common.in_alternation(lambda: common.loop_stamps(step, batches), lambda: common.fit_stamps(learn))
-    return Row(job, peer, f"{theirs:.3f} s", f"{ours:.3f} s", f"{theirs / ours:.2f}", limit, "wall clock")
+def timed(job, peer, step, learn, batches, note=""):
+    theirs, ours = wall_clock.in_alternation(
+        lambda: wall_clock.loop_stamps(step, batches), lambda: wall_clock.fit_stamps(learn)
+    )
+    return wall_clock.row(job, peer, theirs, ours, note=note)
 
 
-def against_ddp(job, batches, limit="1"):
+def against_ddp(job, batches, note=""):
     plain = DistributedDataParallel(gpt2().to(DEVICE), bucket_cap_mb=125)
-    optimizer = common.fused_adamw(plain.parameters())
+    optimizer = wall_clock.fused_adamw(plain.parameters())
 
     def step(batch):
         inputs, labels = batch
         share = {name: value[RANK::2] for name, value in inputs.items()}, labels[RANK::2]
-        common.plain_step(plain, optimizer, share)
+        wall_clock.plain_step(plain, optimizer, share)
 
-    return timed(job, "DDP loop", step, common.learner(gpt2(), batches, dp=2), batches, limit)
+    return timed(job, "DDP loop", step, wall_clock.learner(gpt2(), batches, dp=2), batches, note)
 
 
 def equal_rows():
-    yield against_ddp("dp=2, equal rows", common.full_rows(VOCAB, 16, 64, 4))
+    yield against_ddp("dp=2, equal rows", wall_clock.full_rows(VOCAB, 16, 64, 4))
 
 
 def unequal_rows():
@@ -64,7 +66,7 @@ def unequal_rows():
         batches.append(({"input_ids": ids, "attention_mask": mask.long()}, ids.masked_fill(~mask, -100)))
     masks = [inputs["attention_mask"] for inputs, _ in batches[1:]]
     limit = sum(mask.numel() for mask in masks) / sum(mask.sum() for mask in masks)
-    yield against_ddp("dp=2, log-normal rows", batches, f"{limit:.2f} with no padding")
+    yield against_ddp("dp=2, log-normal rows", batches, f"At most {limit:.2f}, with no padding")
 
 
 class LlamaHalf(torch.nn.Module):
@@ -84,15 +86,15 @@ class LlamaHalf(torch.nn.Module):
 
 def pipeline():
     """A small vocabulary, so that halving the blocks is the best cut and both sides make it."""
-    batches, half = common.full_rows(512, 16, 128, 4), LlamaHalf(llama(512)).to(DEVICE)
+    micro_batches = 4
+    batches = wall_clock.full_rows(512, 16, 128, 4)
+    half = LlamaHalf(llama(512)).to(DEVICE)
 
     def loss(logits, labels):
         return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
-    schedule, optimizer = (
-        Schedule1F1B(PipelineStage(half, RANK, 2, DEVICE), 4, loss),
-        common.fused_adamw(half.parameters()),
-    )
+    schedule = Schedule1F1B(PipelineStage(half, RANK, 2, DEVICE), micro_batches, loss)
+    optimizer = wall_clock.fused_adamw(half.parameters())
 
     def step(batch):
         ids = batch[1].to(DEVICE)
@@ -100,7 +102,8 @@ def pipeline():
         optimizer.step()
         optimizer.zero_grad()
 
-    yield timed("pp=2, equal rows", "1F1B loop", step, common.learner(llama(512), batches, pp=2), batches)
+    learn = wall_clock.learner(llama(512), batches, pp=2, micro_batches=micro_batches)
+    yield timed("pp=2, equal rows", "1F1B loop", step, learn, batches)
 
 
 def peak_mib(run, model):
@@ -114,7 +117,7 @@ def peak_mib(run, model):
 
 
 def tensor_parallel():
-    batches, model = common.full_rows(VOCAB, 8, 64, 4), llama()
+    batches, model = wall_clock.full_rows(VOCAB, 8, 64, 4), llama()
     with tempfile.TemporaryDirectory() as scratch:
         dist.broadcast_object_list(folder := [scratch])
         model.save_pretrained(folder[0])
@@ -124,23 +127,17 @@ def tensor_parallel():
         ).train()
         dist.barrier()
     kinds = {type(param) for param in plain.parameters()}  # One fused call cannot mix DTensors with plain tensors.
-    optimizer = common.fused_adamw([{"params": [p for p in plain.parameters() if type(p) is kind]} for kind in kinds])
-    learn = common.learner(model, batches, tp=2)
+    optimizer = wall_clock.fused_adamw(
+        [{"params": [p for p in plain.parameters() if type(p) is kind]} for kind in kinds]
+    )
+    learn = wall_clock.learner(model, batches, tp=2)
 
     def step(batch):
-        common.plain_step(plain, optimizer, batch)
+        wall_clock.plain_step(plain, optimizer, batch)
 
     yield timed("tp=2, Llama", "transformers' tp", step, learn, batches)
     theirs, ours = peak_mib(lambda: step(batches[0]), plain), peak_mib(lambda: learn.fit(1), model)
-    yield Row(
-        "  a rank's peak",
-        "transformers' tp",
-        f"{theirs:.0f} MiB",
-        f"{ours:.0f} MiB",
-        f"{theirs / ours:.2f}",
-        "",
-        "measured",
-    )
+    yield wall_clock.row("tp=2, a rank's peak", "transformers' tp", theirs, ours, unit="{:.0f} MiB")
 
 
 class Delayed:
@@ -162,23 +159,25 @@ class Delayed:
 
 
 def overlap():
-    batches = common.full_rows(512, 16, 128, 3)
-    serial, halved = (common.learner(llama(512, depth=8), batches, tp=2, overlap=choice) for choice in (False, True))
+    batches = wall_clock.full_rows(512, 16, 128, 3)
+    serial, halved = (
+        wall_clock.learner(llama(512, depth=8), batches, tp=2, overlap=choice) for choice in (False, True)
+    )
 
     def stamps(learn, delay):
         with mock.patch.object(dist, "all_reduce", Delayed), mock.patch.object(Delayed, "seconds", delay):
-            return common.fit_stamps(learn)
+            return wall_clock.fit_stamps(learn)
 
-    (base,) = common.in_alternation(lambda: stamps(serial, 0), rounds=1)
+    (base,) = wall_clock.in_alternation(lambda: stamps(serial, 0), rounds=1)
     sums = Delayed.count / 2 / len(batches)
     dist.broadcast_object_list(box := [0.3 * base / sums])
     (delay,) = box
     runs = [partial(stamps, learn, seconds) for seconds in (0, delay) for learn in (serial, halved)]
-    base, halved_base, theirs, ours = common.in_alternation(*runs)
+    base, halved_base, theirs, ours = wall_clock.in_alternation(*runs)
     added = theirs - base
     hidden = f"{1 - (ours - halved_base) / added:.0%} of the delay hidden; {(theirs - ours) / added:.0%} net"
     job = f"tp=2, {delay * 1e3:.0f} ms added to each sum"
-    yield Row(job, "overlap=False", f"{theirs:.3f} s", f"{ours:.3f} s", f"{theirs / ours:.2f}", hidden, "wall clock")
+    yield wall_clock.row(job, "overlap=False", theirs, ours, note=hidden)
 
 
 if __name__ == "__main__":
@@ -186,9 +185,7 @@ if __name__ == "__main__":
     if DEVICE.type == "cuda":
         torch.cuda.set_device(DEVICE)
     dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo")
-    jobs = (equal_rows, pipeline, unequal_rows, tensor_parallel, overlap)
-    for job in (job for job in jobs if job.__name__ in sys.argv[1:] or len(sys.argv) == 1):
-        for row in job():
-            if RANK == 0:
-                print("ROW", json.dumps(row), flush=True)
+    jobs = {job.__name__: job for job in (equal_rows, pipeline, unequal_rows, tensor_parallel, overlap)}
+    chosen = choose(jobs, sys.argv[1:])
+    print_table("Two ranks, by wall clock.", (row for job in chosen.values() for row in job()))
     dist.destroy_process_group()

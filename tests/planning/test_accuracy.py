@@ -1,17 +1,49 @@
-"""Planned peaks against those measured on virtual devices, and the targets for memory."""
+"""Planned peaks against those measured on virtual devices, the targets for memory, and the benchmarks' peer."""
 
-import runpy
+import copy
+import sys
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+import torch
 import torch.nn.functional as F
+from hardware import vgpu
 from oracle import assert_same, weights
 
-from blurr_mp.all import ModelParallelCallback
+from blurr_mp.all import ModelParallelCallback, plan_training
+
+if vgpu is None:
+    pytest.skip("needs the virtual devices", allow_module_level=True)  # Importing the benchmarks would load them.
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+
+import full_size
+import fused_loss
+import jobs
+import peer
+import small_accuracy
+from small_accuracy import MIB, SmallJob
+from virtual import train
 
 pytestmark = pytest.mark.virtual
-bench = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "accuracy.py")))
+TOLERANCE = 0.05
+
+
+@pytest.mark.parametrize("name", ["gpt2_xl_4", "llama_8b_lora_2"])
+def test_every_peak_is_predicted_at_full_size(name):
+    job = jobs.JOBS[name]
+    from_config = plan_training(
+        full_size.CONFIGS[job.model](),
+        job.capacities,
+        batch_size=job.rows,
+        seq_len=job.length,
+        precision="bf16",
+        lora_rank=jobs.LORA_RANK if job.lora else None,
+    )
+    followed, step = job.run()
+    assert followed.micro_batches > 1
+    assert followed.peak_bytes == pytest.approx(step.peak_bytes, rel=TOLERANCE)
+    assert from_config.peak_bytes == pytest.approx(step.peak_bytes, rel=TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -32,8 +64,8 @@ bench = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchm
     ],
 )
 def test_every_peak_is_predicted(name, follows_plan):
-    plan, peaks = bench.compare(bench.JOBS[name], follows_plan)
-    assert plan.peak_bytes == pytest.approx(peaks, rel=bench.TOLERANCE)
+    plan, peaks = small_accuracy.compare(small_accuracy.JOBS[name], follows_plan)
+    assert plan.peak_bytes == pytest.approx(peaks, rel=TOLERANCE)
 
 
 @pytest.mark.parametrize(("family", "parts"), [("gpt2", 8), ("llama", 8), ("llama", 1)])
@@ -41,25 +73,46 @@ def test_a_loss_on_the_whole_batchs_logits_is_predicted(family, parts):
     def loss(logits, targets):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
-    job, callback = bench.Job(family, vocab=3000), ModelParallelCallback(micro_batches=parts)
-    _, peaks = bench.train(job.build(), job.batch(), [2**30] * 2, callback, loss_func=loss)
-    assert callback.plan.peak_bytes == pytest.approx(peaks, rel=bench.TOLERANCE)
+    job, callback = SmallJob(family, vocab=3000), ModelParallelCallback(micro_batches=parts)
+    step = train(job.build(), job.batch(), job.capacities, callback, loss_func=loss)
+    assert callback.plan.peak_bytes == pytest.approx(step.peak_bytes, rel=TOLERANCE)
 
 
 def test_fused_loss_needs_a_fraction_of_the_peers_memory():
-    ours, peer = bench.fused_loss_peaks()
-    assert peer > 400 * bench.MIB
-    assert ours < 0.3 * peer
+    ours, theirs = fused_loss.highest_peaks()
+    assert theirs > 400 * MIB
+    assert ours < 0.3 * theirs
 
 
-def test_gpt2_medium_trains_on_two_small_devices_with_the_same_result():
-    from scale_models import gpt2_medium
-
-    medium = gpt2_medium()
-    medium.config.update({"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0})
-    capacities, small, large = [medium.scaled_bytes(2.5)] * 2, medium.build(), medium.build()
-    assert 16 * small.num_parameters() > sum(capacities)
+def test_a_job_that_fits_only_when_offloaded_has_the_same_result():
+    job = small_accuracy.JOBS["llama, tight, offloaded"]
+    cramped, roomy = job.build(), job.build()
+    assert 16 * cramped.num_parameters() > sum(job.capacities)
     with pytest.warns(UserWarning, match="offloaded"):
-        bench.train(small, medium.batch(2), capacities, ModelParallelCallback())
-    bench.train(large, medium.batch(2), [2**30], ModelParallelCallback(offload_optimizer=False))
-    assert_same(weights(small), weights(large))
+        train(cramped, job.batch(), job.capacities, ModelParallelCallback())
+    train(roomy, job.batch(), [2**30], ModelParallelCallback(offload_optimizer=False))
+    assert_same(weights(cramped), weights(roomy))
+
+
+def test_the_peer_accumulates_to_the_step_of_the_whole_batch():
+    job = SmallJob("llama", rows=4)
+    model = job.build()
+    batch = full_size.batch(model, [32, 9, 5, 17])
+    plain = copy.deepcopy(model)
+    optimizer = torch.optim.AdamW(plain.parameters())
+    for _ in range(2):
+        plain(**batch[0], labels=batch[1]).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    peer.train(model, batch, job.capacities, peer.Setting(rows=3), bf16=False)
+    assert len({param.device for param in model.parameters()}) == 2
+    assert_same(weights(model), weights(plain))
+
+
+def test_the_peer_checkpoints_only_if_nothing_fits_without():
+    job = jobs.Job(model="gpt2_medium", devices=2, rows=1, length=1024)
+    setting, step = peer.fastest(job)
+    assert not setting.checkpointing
+    setting, _ = peer.fastest(replace(job, gib=0.95 * max(step.peak_bytes) / 2**30))
+    assert setting.checkpointing
+    assert peer.fastest(replace(job, gib=2)) is None

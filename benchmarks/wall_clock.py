@@ -1,15 +1,8 @@
-"""What the benchmarks share: a row of the table, and two ways to take the same training steps."""
+"""What the wall-clock benchmarks share: two ways to take the same training steps, and their timing."""
 
 import statistics
-import sys
 import time
-import warnings
 from itertools import pairwise
-from pathlib import Path
-from typing import NamedTuple
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tools"))
-warnings.simplefilter("ignore", FutureWarning)
 
 import torch
 from fastai.callback.core import Callback
@@ -20,14 +13,15 @@ from fastai.learner import Learner
 from blurr_mp.all import FusedAdamW, LMLoss, ModelParallelCallback, hf_splitter
 
 
-class Row(NamedTuple):
-    job: str
-    peer: str
-    theirs: str
-    ours: str
-    ratio: str
-    limit: str
-    kind: str
+def row(job, peer, theirs, ours, *, unit="{:.3f} s", note=""):
+    return {
+        "Job": job,
+        "Peer": peer,
+        "The peer's": unit.format(theirs),
+        "blurr_mp": unit.format(ours),
+        "Ratio": f"{theirs / ours:.2f}",
+        "Note": note,
+    }
 
 
 def learner(model, batches, device_map=None, **options):
@@ -42,14 +36,13 @@ def fused_adamw(params):
     return torch.optim.AdamW(params, 1e-4, fused=True)
 
 
-def plain_step(model, optimizer, batch, parts=1):
-    """transformers' own loss, with the gradients of `parts` runs of rows added up."""
+def plain_step(model, optimizer, batch):
+    """With transformers' own loss."""
     inputs, labels = batch
     device = next(model.parameters()).device
-    for rows in torch.arange(len(labels)).chunk(parts):
-        arguments = {name: value[rows].to(device) for name, value in (inputs | {"labels": labels}).items()}
-        loss = model(**arguments, use_cache=False).loss
-        (loss / parts).backward()
+    arguments = {name: value.to(device) for name, value in (inputs | {"labels": labels}).items()}
+    loss = model(**arguments, use_cache=False).loss
+    loss.backward()
     optimizer.step()
     optimizer.zero_grad()
     return loss.item()
