@@ -14,36 +14,45 @@ import torch
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/model/devices.ipynb #4cba9283
+# %% ../../nbs/model/devices.ipynb #07bdf56f
 CPU = torch.device("cpu")
 DeviceLike = int | str | torch.device
 
 
 def visible_devices() -> list[torch.device]:
     """Every accelerator, or the CPU if there is none."""
-    kind = torch.accelerator.current_accelerator(check_available=True)
-    return [torch.device(kind.type, i) for i in range(torch.accelerator.device_count())] if kind else [CPU]
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return [CPU]
+    return [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
+
+# %% ../../nbs/model/devices.ipynb #a8541c75
+def _named_device(value: object, visible: list[torch.device]) -> torch.device | None:
+    """The device that `value` names, in its one spelling. An index counts the `visible` accelerators."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        is_accelerator = visible != [CPU] and 0 <= value < len(visible)
+        return visible[value] if is_accelerator else None
+    if not isinstance(value, str | torch.device):
+        return None
+    try:
+        device = torch.device(value)
+        return CPU if device.type == "cpu" else torch.device(device.type, device.index or 0)
+    except RuntimeError:
+        return None
 
 
 def parse_device(value: object) -> torch.device:
     """The device that an index, a string or a `torch.device` names. It must be present."""
     visible = visible_devices()
-    device = None
-    if isinstance(value, int) and not isinstance(value, bool):
-        device = visible[value] if 0 <= value < len(visible) and visible != [CPU] else None
-    elif isinstance(value, str | torch.device):
-        try:
-            named = torch.device(value)
-            device = CPU if named.type == "cpu" else torch.device(named.type, named.index or 0)
-        except RuntimeError:
-            pass
-    if device is None or device not in (CPU, *visible):
-        names = ", ".join(dict.fromkeys(str(known) for known in [*visible, CPU]))
-        raise ValueError(f"Device {value!r} is not available. This machine has: {names}.")
+    present = visible if CPU in visible else [*visible, CPU]
+    device = _named_device(value, visible)
+    if device is None or device not in present:
+        raise ValueError(f"Device {value!r} is not available. This machine has: {', '.join(map(str, present))}.")
     return device
 
 
 def parse_devices(values: Iterable[object]) -> list[torch.device]:
+    """The devices that `values` name, in their order: at least one, and none twice."""
     devices = [parse_device(value) for value in values]
     if not devices:
         raise ValueError("The list of devices is empty. Name at least one device, or use 'auto'.")
@@ -52,9 +61,9 @@ def parse_devices(values: Iterable[object]) -> list[torch.device]:
             raise ValueError(f"Device {device} is named more than once. Name each device once.")
     return devices
 
-# %% ../../nbs/model/devices.ipynb #a67f6838
+# %% ../../nbs/model/devices.ipynb #4fd82836
 def room_on(device: torch.device, ours: Iterable[torch.Tensor] = ()) -> int:
-    """The bytes that a job may use on `device`: what is free, and what its own tensors already take."""
+    """The bytes that a job may use on `device`: what is free, and what its own tensors, `ours`, already take."""
     taken = sum(tensor.nbytes for tensor in ours if tensor.device == device)
     if device.type == "cpu":
         return int(psutil.virtual_memory().available) + taken
@@ -64,17 +73,26 @@ def room_on(device: torch.device, ours: Iterable[torch.Tensor] = ()) -> int:
 
 
 def format_bytes(n_bytes: float) -> str:
+    """A size in the largest binary unit that it fills, from KiB to TiB."""
     for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20)):
         if n_bytes >= 2**power:
             return f"{n_bytes / 2**power:.1f} {unit}"
     return f"{n_bytes / 2**10:.1f} KiB"
 
-# %% ../../nbs/model/devices.ipynb #d6321a6c
+# %% ../../nbs/model/devices.ipynb #acc5c335
+def _links(devices: list[torch.device]) -> list[tuple[torch.device, torch.device]]:
+    """Each source and target among neighbours, where the last device is the first one's neighbour."""
+    links = set()
+    for one, other in pairwise([*devices, devices[0]]):
+        if one != other:
+            links |= {(one, other), (other, one)}
+    return sorted(links, key=str)
+
+
 def check_links(devices: list[torch.device]) -> None:
-    """Copy a pattern both ways between neighbours, the last and the first included."""
+    """Copy a pattern both ways between neighbours, and raise `RuntimeError` if it arrives changed."""
     pattern = torch.arange(1, 257, dtype=torch.float32)
-    links = {(a, b) for pair in pairwise([*devices, devices[0]]) for a, b in (pair, pair[::-1]) if a != b}
-    for source, target in sorted(links, key=str):
+    for source, target in _links(devices):
         if not torch.equal(pattern.to(source).to(target).cpu(), pattern):
             raise RuntimeError(
                 f"A copy from {source} to {target} did not arrive intact, so training across them would be wrong. "
