@@ -7,7 +7,8 @@ import pytest
 from zoo import tiny, tiny_config
 
 from blurr_mp.all import plan_training
-from blurr_mp.planning.sources import model_source, parse_capacities
+from blurr_mp.planning.capacities import parse_capacities
+from blurr_mp.planning.sources import model_source
 
 NEOX = Path(__file__).with_name("neox_13b.yml").read_text()
 PLAIN = "num_layers: 2\nhidden_size: 32\nnum_attention_heads: 4\nseq_length: 16\n"
