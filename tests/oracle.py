@@ -12,6 +12,16 @@ from fastai.optimizer import SGD
 
 from blurr_mp.all import LMLoss, ModelParallelCallback, hf_splitter
 
+# At real speeds a tiny model is not worth pipelining. On devices this slow, behind an instant host, it is.
+SLOW = {
+    "fp32_flops": 5e8,
+    "half_flops": 5e9,
+    "memory_bytes": 1.3e9,
+    "link_bytes": 2e7,
+    "network_bytes": 1e7,
+    "launch_seconds": 0,
+}
+
 
 def _core(model):
     return getattr(model, "get_base_model", lambda: model)()
@@ -67,9 +77,9 @@ class Record(Callback):
 
 
 def learner(model, batches, device_map=None, loss_func=None, cbs=(), callback=None, valid=None, **kwargs):
-    """A quiet `Learner` with SGD over ready batches. `callback` holds the callback's options."""
+    """A quiet `Learner` with SGD over ready batches, planned for `SLOW` devices. `callback` holds its options."""
     loss_func = loss_func or (CrossEntropyLossFlat() if is_classifier(model) else LMLoss())
-    cbs = [ModelParallelCallback(device_map, **(callback or {})), *cbs]
+    cbs = [ModelParallelCallback(device_map, **{"speeds": SLOW} | (callback or {})), *cbs]
     dls = DataLoaders(batches, batches if valid is None else valid)
     learn = Learner(dls, model, loss_func, cbs=cbs, **{"opt_func": SGD, "splitter": hf_splitter, "lr": 0.1} | kwargs)
     learn.logger = lambda _: None

@@ -10,7 +10,7 @@ import blurr_mp
 
 ROOT = Path(blurr_mp.__file__).parent
 LAYERS = [{"errors"}, {"model"}, {"step"}, {"objectives"}, {"planning"}, {"engines"}, {"data"}, {"tasks"}, {"learner"}]
-LAYERS += [{"all", "legacy"}, {"compat", "cli"}, {"__main__"}]
+LAYERS += [{"all", "legacy", "local"}, {"compat", "cli"}, {"__main__"}]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 MODULES = sorted(path.relative_to(ROOT) for path in ROOT.rglob("*.py") if path.stem not in ("__init__", "_modidx"))
 

@@ -2,10 +2,12 @@
 
 import ast
 import inspect
+import re
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
@@ -15,7 +17,6 @@ from torch.utils import _python_dispatch, _pytree
 from zoo import tiny
 
 import blurr_mp
-from blurr_mp.learner.fastai_internals import OVERRIDES
 from blurr_mp.model import hf_internals
 
 # For each method of `Learner`: its parameters, and a method that must call it.
@@ -29,6 +30,9 @@ LEARNER = {
     "_step": ("", "_do_grad_opt"),
     "_end_cleanup": ("", "fit"),
 }
+
+
+NOT_FOREIGN = {"_replace", "_blurr_mp", "_parallelized", "_model_parallel_driver"}  # A NamedTuple's, and our keys
 
 
 def node():
@@ -52,12 +56,28 @@ def has_local_tensor():
     return "_local_tensor" in DTensor.__slots__
 
 
+def follows_use_kernels():
+    model = tiny("gpt2")
+    model._use_kernels = True
+    return model.use_kernels
+
+
+def marks_kernels():
+    folder = Path(pytest.importorskip("kernels").__file__).parent
+    return any('"_kernel_repo"' in file.read_text() for file in folder.rglob("*.py"))
+
+
 PROBES = {
     "_device": lambda: DataLoaders(DataLoader([]), device="cpu")._device == "cpu",
     "_no_split_modules": lambda: "GPT2Block" in tiny("gpt2")._no_split_modules,
     "_attn_implementation": lambda: tiny("gpt2").config._attn_implementation == "sdpa",
     "_experts_implementation": lambda: tiny("mixtral").config._experts_implementation == "eager",
     "_hf_hook": lambda: "_hf_hook" in vars(add_hook_to_module(nn.Linear(1, 1), AlignDevicesHook())),
+    "_use_kernels": follows_use_kernels,
+    "_kernel_repo": marks_kernels,
+    "_grouped_mm": lambda: "torch._grouped_mm" in inspect.getsource(F.grouped_mm),
+    "_unsafe_view": lambda: not torch.ops.aten._unsafe_view.default.is_view,
+    "_local_scalar_dense": lambda: torch.ops.aten._local_scalar_dense(torch.tensor(3)) == 3,
     "_python_dispatch": lambda: hasattr(_python_dispatch.TorchDispatchMode, "__torch_dispatch__"),
     "_pytree": lambda: _pytree.tree_leaves(_pytree.tree_map_only(int, str, {"a": [1]})) == ["1"],
     "_C": lambda: hasattr(torch._C, "DisableTorchFunctionSubclass"),
@@ -98,9 +118,27 @@ def test_transformers_knows_the_kernels_that_a_dry_run_chooses():
     assert model.get_correct_experts_implementation(model.config._experts_implementation) == "grouped_mm"
 
 
-def test_every_private_name_in_use_is_checked():
-    used = set(OVERRIDES)
-    for file in Path(blurr_mp.__file__).parent.rglob("*_internals.py"):
-        for found in ast.walk(ast.parse(file.read_text())):
-            used.add(found.attr if isinstance(found, ast.Attribute) else found.name if type(found) is ast.alias else "")
-    assert {name for name in used if name.startswith("_") and not name.endswith("__")} <= {*LEARNER, *PROBES}
+def test_fastai_fires_an_event_as_we_do():
+    assert "for cb in self.cbs.sorted('order'): cb(event_name)" in inspect.getsource(Learner._call_one)
+
+
+def private_names(file):
+    """The private attributes, imports and strings that a module uses, and those that it defines."""
+    used, defined = set(), set()
+    for found in ast.walk(ast.parse(file.read_text())):
+        match found:
+            case ast.Attribute(attr=name, ctx=ast.Store(), value=ast.Name(id="self")):
+                defined.add(name)
+            case ast.FunctionDef(name=name) | ast.Name(id=name, ctx=ast.Store()) | ast.keyword(arg=str(name)):
+                defined.add(name)
+            case ast.Attribute(attr=name) | ast.alias(name=name) | ast.Constant(value=str(name)):
+                used.add(name)
+    return {name for name in used if re.fullmatch(r"_[a-zA-Z]\w*", name)}, defined
+
+
+def test_every_private_name_in_use_is_checked_and_stands_in_one_place():
+    files = [file for file in Path(blurr_mp.__file__).parent.rglob("*.py") if file.stem != "_modidx"]
+    names = {file: private_names(file) for file in files}
+    ours = {name for _, defined in names.values() for name in defined} | NOT_FOREIGN
+    for file, (used, _) in names.items():
+        assert used - ours <= ({*LEARNER, *PROBES} if file.stem.endswith("_internals") else set()), file

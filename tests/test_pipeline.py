@@ -14,39 +14,48 @@ from oracle import Record, assert_same, assert_trains_like_plain, learner, plain
 from zoo import batch, batches, tiny
 
 from blurr_mp.all import FusedAdamW, plan_training
-from blurr_mp.planning.one_process import Choices
-from blurr_mp.planning.schedule import Kind, Style
-from blurr_mp.step.batches import cut_rows, deal_rows
+from blurr_mp.planning.choices import Choices
+from blurr_mp.planning.plan import execution_of
+from blurr_mp.planning.schedules.policy import SchedulePolicy
+from blurr_mp.planning.schedules.timeline import Kind
+from blurr_mp.step.batches import Batch, join_rows
+from blurr_mp.step.cutting import RowLength, cut_rows, share_rows
 
-STYLES = [Style(), Style(in_flight=1), Style(1), Style(8, 4), Style(2, forward_first=True)]
+POLICIES = [
+    SchedulePolicy(),
+    SchedulePolicy(in_flight=1),
+    SchedulePolicy(backlog=1),
+    SchedulePolicy(backlog=8, in_flight=4),
+    SchedulePolicy(backlog=2, forward_first=True),
+]
 
 
-def pinned(model, data, device_map, style, **kwargs):
+def pinned(model, data, device_map, policy, **kwargs):
     learn = learner(model, data, device_map, cbs=[Record], **kwargs)
-    learn.model_parallel._driver.engine.choices = Choices(parts=6, style=style)
+    learn.model_parallel._driver.engine.choices = Choices(micro_batches=6, policy=policy)
     return learn
 
 
-@pytest.mark.parametrize("style", STYLES, ids=str)
+@pytest.mark.parametrize("policy", POLICIES, ids=str)
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
-def test_every_style_of_schedule_is_exact(family, style):
+def test_every_schedule_is_exact(family, policy):
     model = tiny(family)
     data = batches(model)
     expected, trained = plain_run(model, data)
-    learn = pinned(model, data, use_devices(4), style)
+    learn = pinned(model, data, use_devices(4), policy)
     learn.fit(1)
     assert_same(learn.record.steps, expected)
     assert_same(weights(model), weights(trained))
-    kinds = {action.kind for action in learn.model_parallel._driver.engine.plan.actions}
-    assert (Kind.WEIGHTS in kinds) == bool(style.backlog)
+    kinds = {action.kind for action in execution_of(learn.model_parallel.plan).actions}
+    assert (Kind.WEIGHTS in kinds) == policy.defers
 
 
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_deferred_gradients_under_autocast(family):
     runs = []
-    for style in (Style(), Style(4)):
+    for policy in (SchedulePolicy(), SchedulePolicy(backlog=4)):
         model = tiny(family)
-        learn = pinned(model, batches(model)[:1], use_devices(2), style).to_bf16()
+        learn = pinned(model, batches(model)[:1], use_devices(2), policy).to_bf16()
         learn.fit(1)
         runs.append(learn.record.steps)
     assert_same(*runs, rtol=0.02, atol=2e-3)
@@ -99,20 +108,44 @@ def test_predictions_come_back_in_the_users_order():
 
 
 @given(
-    st.lists(st.tuples(st.integers(1, 200), st.integers(0, 50)), min_size=1, max_size=40),
+    st.lists(st.builds(RowLength, st.integers(1, 200), st.integers(0, 50)), min_size=1, max_size=40),
     st.integers(1, 9),
     st.integers(1, 3),
 )
-def test_cuts_keep_every_row_once_and_never_outweigh_an_equal_share(lengths, n_parts, replicas):
-    hands = deal_rows(lengths, n_parts, replicas)
-    assert sorted(row for hand in hands for run in hand for row in run) == list(range(len(lengths)))
-    assert all(len(hand) <= n_parts and all(hand) for hand in hands)
+def test_cuts_keep_every_row_once_and_never_outweigh_an_equal_share(lengths, count, replicas):
+    shares = share_rows(lengths, count, replicas)
+    assert sorted(row for share in shares for run in share for row in run) == list(range(len(lengths)))
+    assert all(len(share) <= count and all(share) for share in shares)
 
     def width(rows):
         return sum(max(lengths[row][side] for row in rows) for side in (0, 1))
 
-    share = -(-len(lengths) // n_parts) * width(range(len(lengths)))
-    assert all(len(run) * width(run) <= share for run in cut_rows(lengths, n_parts))
+    equal_share = -(-len(lengths) // count) * width(range(len(lengths)))
+    assert all(len(run) * width(run) <= equal_share for run in cut_rows(lengths, count))
+
+
+@given(
+    lengths=st.lists(st.integers(1, 12), min_size=3, max_size=24),
+    group_size=st.integers(1, 3),
+    count=st.integers(1, 5),
+    replicas=st.integers(1, 3),
+    overhead=st.none() | st.integers(0, 40),
+)
+def test_a_batch_keeps_its_groups_together_and_loses_only_padding(lengths, group_size, count, replicas, overhead):
+    lengths = lengths[: len(lengths) // group_size * group_size]
+    rows = tuple(range(len(lengths)))
+    ids = torch.tensor([[row + 1] * length + [0] * (12 - length) for row, length in enumerate(lengths)])
+    whole = Batch({"input_ids": ids}, (ids,), rows, True, group_size, tuple(map(RowLength, lengths)))
+
+    shares = whole.cut(count, replicas, overhead)
+    assert len(shares) == replicas and len({len(share) for share in shares}) == 1
+    pieces = [half for share in shares for micro_batch in share for half in micro_batch.halves()]
+    for piece in pieces:
+        groups = torch.tensor(piece.rows).view(-1, group_size)
+        assert (groups == groups[:, :1] // group_size * group_size + torch.arange(group_size)).all()
+        assert torch.equal(piece.inputs["input_ids"], piece.targets[0])
+    real = [(piece.rows, piece.targets[0].sum(1)) for piece in pieces if not piece.is_filler]
+    assert torch.equal(join_rows(real), ids.sum(1))
 
 
 @pytest.mark.virtual

@@ -87,10 +87,7 @@ def _load_model(name: str, task: Task) -> hf.PreTrainedModel:
     loaded: hf.PreTrainedModel = model
     return loaded
 
-# %% ../../nbs/cli/setup.ipynb #b5863fe0
-_CALLBACK_OPTIONS = ("micro_batches", "checkpointing", "offload_optimizer", "headroom", "dp", "pp", "tp", "shard")
-
-
+# %% ../../nbs/cli/setup.ipynb #433f9acd
 class Run(NamedTuple):
     learn: Learner
     task: Task
@@ -99,7 +96,7 @@ class Run(NamedTuple):
 
 def set_up(args: Namespace) -> Run:
     """Load what the flags of `blurr-mp train` name, and say what will be trained."""
-    options = {name: value for name in _CALLBACK_OPTIONS if (value := getattr(args, name)) is not None}
+    options = {name: value for name in Options.described() if (value := getattr(args, name, None)) is not None}
     check_layout(Options.parse(options).layout)
     default_model = task_class(args.task).default_model if args.task else Task.default_model
     name = os.path.expanduser(args.model or default_model)

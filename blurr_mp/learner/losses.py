@@ -5,6 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/losses.ipynb #6265db0c
-from ..objectives.lm_loss import LMLoss  # noqa: F401
-from ..tasks.token_metrics import TokenAccuracy, TokenPerplexity  # noqa: F401
+# %% ../../nbs/learner/losses.ipynb #908fd062
+from ..objectives.lm_loss import LMLoss as LMLoss
+from ..tasks.token_metrics import TokenAccuracy as TokenAccuracy
+from ..tasks.token_metrics import TokenPerplexity as TokenPerplexity

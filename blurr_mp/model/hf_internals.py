@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/model/hf_internals.ipynb #1041e09b
+# %% ../../nbs/model/hf_internals.ipynb #2e374ce7
 LINEAR_TYPES = (nn.Linear, Conv1D)
 IGNORED = -100  # The label of a position without a target.
 
@@ -48,6 +48,11 @@ def is_causal(core: Any) -> bool:
     return bool(core.can_generate()) and not core.config.is_encoder_decoder
 
 
+def is_seq2seq(core: Any) -> bool:
+    """Whether the model has a decoder that reads rows of its own."""
+    return bool(core.can_generate() and core.config.is_encoder_decoder)
+
+
 def block_class_names(core: Any) -> set[str]:
     return set(core._no_split_modules or ())
 
@@ -61,7 +66,7 @@ def decoder_inputs(core: Any, labels: Tensor) -> Tensor:
     shifted[:, 0] = core.config.decoder_start_token_id
     return shifted.masked_fill(shifted == IGNORED, core.config.pad_token_id)
 
-
+# %% ../../nbs/model/hf_internals.ipynb #893ea1ea
 def max_positions(core: Any) -> int | None:
     """The longest row that the model was made for. T5 and others with relative positions have no limit."""
     return getattr(core.config.get_text_config(), "max_position_embeddings", None)
@@ -71,7 +76,7 @@ def position_limit(core: Any) -> int | None:
     """The longest row that the model can run at all: rotary positions go on, and learned ones end."""
     return None if hasattr(core.config.get_text_config(), "rope_parameters") else max_positions(core)
 
-
+# %% ../../nbs/model/hf_internals.ipynb #8c036b0a
 def use_dense_experts(core: Any) -> None:
     """Route a mixture of experts in the way whose shapes do not depend on the data."""
     if getattr(core.config, "_experts_implementation", None) is not None:
@@ -88,6 +93,15 @@ def use_standard_attention(core: Any) -> None:
         core.config._attn_implementation = "sdpa"
 
 
+def use_torch_kernels(core: nn.Module) -> None:
+    """Undo the Hub's kernels, which `from_pretrained` turns on. They would be chosen anew for `meta`, and fail."""
+    for module in core.modules():
+        if isinstance(module, PreTrainedModel):
+            module._use_kernels = False
+        if hasattr(module, "_kernel_repo"):
+            vars(module).pop("forward", None)
+
+# %% ../../nbs/model/hf_internals.ipynb #48f5a8b2
 def shipped_tensor_plan(core: Any) -> dict[str, str]:
     """transformers' tensor-parallel plan for the blocks: a style for each pattern of module names."""
     return dict(core.config.get_text_config().base_model_tp_plan or {})

@@ -17,7 +17,7 @@ from torch.utils import _python_dispatch, _pytree
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/model/torch_internals.ipynb #21f160fb
+# %% ../../nbs/model/torch_internals.ipynb #9221b25f
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 
@@ -36,6 +36,23 @@ def default_store() -> Any:
 
 def mutates(op: Any) -> bool:
     return bool(op._schema.is_mutable)
+
+
+def is_grouped_product(func: Callable[..., Any]) -> bool:
+    """Whether `func` multiplies each group of rows by a matrix of its own, as a mixture of experts does."""
+    return func is torch._grouped_mm
+
+
+def launches_no_kernel(op: Any) -> bool:
+    """Whether a dispatched operation only allocates, reinterprets or reads memory."""
+    aten = torch.ops.aten
+    allocations = aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided
+    return op.overloadpacket in (*allocations, aten._unsafe_view, aten._local_scalar_dense)
+
+
+def ran_out_on(device: torch.device, error: torch.OutOfMemoryError) -> bool:
+    """Whether an allocator's error is about `device`. Only its message says so."""
+    return str(device) in str(error) or f"GPU {device.index} " in str(error)
 
 
 def without_torch_function() -> Any:

@@ -2,6 +2,7 @@
 
 import gc
 from collections import Counter
+from dataclasses import replace
 from itertools import combinations_with_replacement, pairwise
 
 import pytest
@@ -11,16 +12,27 @@ from fastai.learner import Learner
 from hardware import use_devices, vgpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from oracle import SLOW
 from room import allocated
 from zoo import batch, tiny, tiny_config
 
 from blurr_mp.all import FusedAdamW, LMLoss, plan_training
-from blurr_mp.model.structure import Sizes, read_structure
-from blurr_mp.planning.balance import divide
-from blurr_mp.planning.costs.segments import Costs, Debt, Segment
-from blurr_mp.planning.job import Job, Speed, nominal_speed
-from blurr_mp.planning.one_process import Choices, Search
-from blurr_mp.planning.schedule import Kind, Style, forward_schedule, training_schedule
+from blurr_mp.model.structure import read_structure
+from blurr_mp.model.units import Sizes
+from blurr_mp.planning.balance import Division
+from blurr_mp.planning.choices import Choices
+from blurr_mp.planning.costs.job_costs import Costs
+from blurr_mp.planning.costs.segments import DeferredWork, Segment
+from blurr_mp.planning.fitting import Hardware
+from blurr_mp.planning.job import Job
+from blurr_mp.planning.layout import Layout
+from blurr_mp.planning.one_process import OneProcessSearch
+from blurr_mp.planning.plan import execution_of, following
+from blurr_mp.planning.ranks import RanksSearch
+from blurr_mp.planning.schedules.all_forward import forward_only
+from blurr_mp.planning.schedules.policy import SchedulePolicy
+from blurr_mp.planning.schedules.timeline import Kind
+from blurr_mp.planning.speeds import Speeds
 
 
 @given(
@@ -37,7 +49,7 @@ def test_division_is_as_good_as_the_best_of_all(blocks, stages):
         return max(sum(work[run]) + more for run, more in zip(runs, extra, strict=True)) if fits else None
 
     possible = [*filter(None, map(busiest, combinations_with_replacement(range(len(work) + 1), len(room) - 1)))]
-    counts = divide(work, extra, sizes, room)
+    counts = Division(work, sizes, extra, room).counts()
     if not possible:
         assert counts is None
     else:
@@ -54,36 +66,38 @@ def pipelines(draw):
         Segment(stage, draw(seconds), draw(seconds), received=10**9, returned=10**9, has_backward=True)
         for stage in stages
     ]
-    for segment in segments if backlog else ():
-        segment.debts = [Debt(1.0, 1, 1, 1)] * draw(st.integers(0, 2))
-    return segments, draw(st.integers(1, 9)), Style(backlog, draw(st.none() | st.integers(1, 4)))
+    if backlog:
+        for segment in segments:
+            segment.deferred = [DeferredWork(1.0, 1, 1, 1)] * draw(st.integers(0, 2))
+    policy = SchedulePolicy(backlog=backlog, in_flight=draw(st.none() | st.integers(1, 4)))
+    return segments, draw(st.integers(1, 9)), policy
 
 
 @given(pipelines())
 def test_a_schedule_has_every_pass_once_and_in_order(pipeline):
-    segments, n_parts, style = pipeline
-    actions = training_schedule(segments, n_parts, style, Speed())
+    segments, n_parts, policy = pipeline
+    actions = policy.schedule(segments, n_parts, Speeds())
     way = [(kind, index) for index in range(len(segments)) for kind in (Kind.SEND, Kind.FORWARD)][1:]
     way += [({Kind.SEND: Kind.RETURN, Kind.FORWARD: Kind.BACKWARD}[kind], index) for kind, index in reversed(way)]
     for part in range(n_parts):
-        own = [action for action in actions if action.part == part and action.kind is not Kind.WEIGHTS]
+        own = [action for action in actions if action.micro_batch == part and action.kind is not Kind.WEIGHTS]
         assert [action[:2] for action in own] == way
         assert all(earlier.end <= later.start for earlier, later in pairwise(own))
     owed, in_flight = Counter(), 0
     for kind, index, *_ in actions:
-        owed[segments[index].stage] += {Kind.BACKWARD: len(segments[index].debts), Kind.WEIGHTS: -1}.get(kind, 0)
+        owed[segments[index].stage] += {Kind.BACKWARD: len(segments[index].deferred), Kind.WEIGHTS: -1}.get(kind, 0)
         in_flight += {Kind.FORWARD: 1, Kind.BACKWARD: -1}.get(kind, 0) * (index == 0)
         assert min(owed.values()) >= 0
-        assert in_flight <= (style.in_flight or n_parts)
+        assert in_flight <= (policy.in_flight or n_parts)
     assert not any(owed.values())
 
 
 @given(pipelines())
 def test_a_forward_schedule_takes_every_part_through_every_segment(pipeline):
     segments, n_parts, _ = pipeline
-    actions = forward_schedule(segments, n_parts, Speed())
+    actions = forward_only(segments, n_parts, Speeds())
     for part in range(n_parts):
-        passes = [action.segment for action in actions if action.part == part and action.kind is Kind.FORWARD]
+        passes = [action.segment for action in actions if action.micro_batch == part and action.kind is Kind.FORWARD]
         assert passes == list(range(len(segments)))
 
 
@@ -147,18 +161,31 @@ def test_a_plan_fits_when_the_devices_have_room_for_the_measured_peaks(family, h
 def costs():
     with torch.device("meta"):
         model = tiny("gpt2", num_hidden_layers=8)
-    return Costs(model, read_structure(model), Job(Sizes(4, 64)), nominal_speed(32))
+    return Costs(model, Job.typical(model, read_structure(model), Sizes(4, 64)), Speeds(**SLOW))
 
 
+@pytest.mark.parametrize("search", [OneProcessSearch, RanksSearch])
 @given(share=st.floats(0.05, 0.95), n_stages=st.integers(1, 2))
 @settings(max_examples=15)
-def test_no_checkpointed_block_could_be_spared(costs, share, n_stages):
-    def best(room, **choices):
-        return Search(costs, [room] * n_stages, Choices(parts=2, offload=False, **choices)).best()
+def test_no_checkpointed_block_could_be_spared(costs, search, share, n_stages):
+    def best(room, choices, checkpointed):
+        hardware = Hardware.alike(n_stages, int(room), headroom=0, ranks_per_node=n_stages)
+        return search(costs, hardware, replace(choices, checkpointed=checkpointed)).best()
 
-    none, every = (best(2**30, recomputed=frozenset(blocks), style=Style()) for blocks in ((), range(8)))
-    low, high = (max(usage.total for usage in found.usage) for found in (every, none))
-    plan = best(room := low + share * (high - low), stages=every.stages, style=Style())
-    assert plan.recomputed and not plan.excess
-    for block in plan.recomputed:
-        assert best(room, stages=plan.stages, style=plan.style, recomputed=plan.recomputed - {block}).excess
+    asked = Choices(micro_batches=2, offload=False, policy=SchedulePolicy(), axes=Layout(pp=n_stages), interleave=1)
+    every = best(2**30, asked, frozenset(range(8)))
+    same_map = replace(following(every), stages=execution_of(every).stages)
+    low, high = max(every.peak_bytes), max(best(2**30, same_map, frozenset()).peak_bytes)
+
+    plan = best(room := low + share * (high - low), same_map, None)
+    assert plan.checkpointed_blocks and plan.fits
+    for block in plan.checkpointed_blocks:
+        assert not best(room, same_map, frozenset(plan.checkpointed_blocks) - {block}).fits
+
+
+@given(dp=st.integers(1, 4), pp=st.integers(1, 4), tp=st.integers(1, 4))
+def test_a_layouts_groups_are_the_lines_of_a_grid(dp, pp, tp):
+    layout, grid = Layout(dp=dp, pp=pp, tp=tp), torch.arange(dp * pp * tp).view(pp, dp, tp)
+    assert [layout.rank_at(position) for position in layout.positions()] == list(range(layout.ranks))
+    for dim, axis in enumerate(("pp", "dp", "tp")):
+        assert layout.groups(axis) == grid.movedim(dim, -1).flatten(0, 1).tolist()

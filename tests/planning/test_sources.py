@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import transformers as hf
 from zoo import tiny, tiny_config
 
 from blurr_mp.all import plan_training
@@ -112,3 +113,14 @@ def test_a_bad_argument_is_named(changes, message):
 def test_a_bad_config_is_refused(name, text, message):
     with pytest.raises(ValueError, match=message):
         plan_training(saved(text, name), "1GiB", batch_size=1, seq_len=8)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_model_that_was_loaded_with_kernels_from_the_hub_is_planned(tmp_path, monkeypatch, trains):
+    """`from_pretrained` turns them on by default. The tests turn them off, as they know no virtual device."""
+    pytest.importorskip("kernels")
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    tiny("gpt2", num_hidden_layers=3 + trains, n_inner=24).save_pretrained(tmp_path)
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path).train(trains)
+    assert plan_training(model, "2x1GiB", batch_size=2, seq_len=8).fits
+    assert model.use_kernels

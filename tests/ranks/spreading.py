@@ -99,11 +99,12 @@ def assert_weights(learn, expected, **tolerances):
 
 @contextmanager
 def watching_all_reduce():
-    """The tensor of each call."""
+    """The tensor of each call that sums numbers, and not the flags that the ranks agree on."""
     calls, real = [], dist.all_reduce
 
     def record(tensor, *args, **kwargs):
-        calls.append(tensor)
+        if tensor.is_floating_point():
+            calls.append(tensor)
         return real(tensor, *args, **kwargs)
 
     with mock.patch.object(dist, "all_reduce", record):

@@ -104,7 +104,7 @@ def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
 
-# %% ../../../nbs/engines/ranks/world.ipynb #a713a9e1
+# %% ../../../nbs/engines/ranks/world.ipynb #b407f8ca
 T = TypeVar("T")
 _TIME_TO_JOIN = timedelta(minutes=10)
 _TIME_TO_WRITE = timedelta(hours=2)
@@ -174,12 +174,6 @@ class World:
         failure = self.agree(failure)
         if failure is not None:
             raise failure
-
-    def any(self, flag: bool) -> bool:
-        """Whether `flag` is true on any rank."""
-        count = torch.tensor([int(flag)])
-        dist.all_reduce(count, group=self.hosts)
-        return bool(count)
 
 # %% ../../../nbs/engines/ranks/world.ipynb #7a9d5f5e
 @cache
