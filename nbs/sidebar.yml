@@ -7,6 +7,7 @@ website:
         contents:
           - tutorials/gpt2.ipynb
           - tutorials/t5.ipynb
+          - tutorials/entities.ipynb
       - section: Guides
         contents:
           - guides/device_maps.ipynb
@@ -18,6 +19,7 @@ website:
           - guides/coming_from_blurr.ipynb
           - guides/performance.ipynb
           - guides/architecture.ipynb
+          - guides/adding_a_task.ipynb
       - guides/reference.ipynb
       - section: Source
         contents:
@@ -27,19 +29,32 @@ website:
             contents: cli/*.ipynb
           - section: legacy
             contents: legacy/*.ipynb
-          - section: learner
-            contents: learner/*.ipynb
-          - section: data
-            contents: data/*.ipynb
           - section: local
             contents: local/*.ipynb
-          - section: mesh
-            contents: mesh/*.ipynb
-          - section: engine
-            contents: engine/*.ipynb
+          - section: learner
+            contents: learner/*.ipynb
+          - section: tasks
+            contents: tasks/*.ipynb
+          - section: data
+            contents: data/*.ipynb
+          - section: data/readers
+            contents: data/readers/*.ipynb
+          - section: engines
+            contents: engines/*.ipynb
+          - section: engines/one_process
+            contents: engines/one_process/*.ipynb
+          - section: engines/ranks
+            contents: engines/ranks/*.ipynb
           - section: planning
             contents: planning/*.ipynb
+          - section: planning/costs
+            contents: planning/costs/*.ipynb
+          - section: planning/schedules
+            contents: planning/schedules/*.ipynb
+          - section: objectives
+            contents: objectives/*.ipynb
           - section: step
             contents: step/*.ipynb
           - section: model
             contents: model/*.ipynb
+          - errors.ipynb
