@@ -85,6 +85,7 @@ def train(
 
 class _AfterFirstStep(Callback):
     order = 100  # After every callback that takes part in a step
+    needs_logits = False  # Or the weights would be copied before each step, in case it read them.
 
     def __init__(self, action: Callable[[], object]) -> None:
         self.action = action

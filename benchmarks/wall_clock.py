@@ -50,7 +50,9 @@ def plain_step(model, optimizer, batch):
 
 def fit_stamps(learn):
     stamps = []
-    learn.fit(1, cbs=[Callback(after_batch=lambda _: stamps.append(time.perf_counter()))])
+    stopwatch = Callback(after_batch=lambda _: stamps.append(time.perf_counter()))
+    stopwatch.needs_logits = False  # Or the weights would be copied before each step, in case it read them.
+    learn.fit(1, cbs=[stopwatch])
     return stamps
 
 

@@ -70,7 +70,7 @@ def _try_step(driver: Driver, batch: Batch) -> str | None:
             return reason or "Another rank ran out of memory."
     return None
 
-# %% ../../nbs/learner/batch_finder.ipynb #09555f45
+# %% ../../nbs/learner/batch_finder.ipynb #17834a71
 @contextmanager
 def _undone_afterwards(driver: Driver) -> Iterator[None]:
     """The model is in training mode within, and afterwards all is as it was."""
@@ -104,8 +104,10 @@ def find_batch_size(driver: Driver, max_bs: int) -> int:
         sample = preparation.sample()
         longest = preparation.largest(driver.learn.dls.train, sample)
 
-        def fits(size: int) -> bool:
-            reason = _try_step(driver, fullest_batch(sample, longest._replace(rows=size)))
+        group_size = preparation.group_size
+
+        def fits(groups: int) -> bool:
+            reason = _try_step(driver, fullest_batch(sample, longest._replace(rows=groups * group_size)))
             engine.abandon_step()
             if reason is not None:
                 reasons.append(reason)
@@ -113,7 +115,7 @@ def find_batch_size(driver: Driver, max_bs: int) -> int:
             return reason is None
 
         with _undone_afterwards(driver):
-            found = largest_that_fits(fits, max_bs)
+            found = largest_that_fits(fits, max(max_bs // group_size, 1)) * group_size
     if not found:
         raise torch.OutOfMemoryError(f"Not even one row of {longest.length} tokens fits. {reasons[-1]}")
     return found

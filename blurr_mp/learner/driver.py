@@ -41,7 +41,7 @@ from ..step.precision import FP32
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/driver.ipynb #e56bbaa4
+# %% ../../nbs/learner/driver.ipynb #ba24e337
 class _BatchDriver:
     """The methods that make up one batch."""
 
@@ -117,15 +117,16 @@ class _BatchDriver:
         return learn.loss_func(learn.pred, *learn.yb) if learn.yb else None
 
     def _in_pieces(self, batch: Batch, scoring: Scoring, demands: Demands) -> Tensor:
+        learn, late = self.learn, None
+        if not scoring.keeps_logits:
+            late = LateLogits(self.engine, batch, demands.unknown_events, partial(self._deliver_late, learn.training))
+            if scoring.has_backward:
+                late.keep_weights(is_first_step=self.is_first_step, ends_epoch=learn.iter + 1 == learn.n_iter)
         statistics, logits = self.engine.run(batch, scoring, self.steps)
         assert statistics is not None
-        self.learn.batch_statistics = statistics
-        if logits is None:
-            deliver = partial(self._deliver_late, self.learn.training)
-            self.set_logits(LateLogits(self.engine, batch, demands.unknown_events, deliver))
-        else:
-            self.set_logits(logits)
-        self.learn("after_pred")
+        learn.batch_statistics = statistics
+        self.set_logits(late or logits)
+        learn("after_pred")
         return statistics.loss
 
     def _deliver_late(self, in_training: bool, logits: Tensor) -> None:
@@ -138,12 +139,12 @@ class _BatchDriver:
 
     def step(self) -> None:
         if self.late_logits is not None:
-            self.late_logits.before_step(self.is_first_step)
+            self.late_logits.has_stepped = True
         self.is_first_step = False
         with uninterrupted(), whole_tensor_norms(self.learn.opt, self.engine):
             step_optimizer(self.learn.opt, self.engine.offloads)
 
-# %% ../../nbs/learner/driver.ipynb #1b4e0fb7
+# %% ../../nbs/learner/driver.ipynb #e893cfa6
 class Driver(_BatchDriver):
     """Takes the place of the methods of one `Learner` that `OVERRIDES` lists. Exported learners name them."""
 
@@ -186,8 +187,7 @@ class Driver(_BatchDriver):
     def _after_event(self, event: str) -> None:
         if self.late_logits is not None:
             self.late_logits.after_event(event)
-        # Beyond the fit nobody would answer another rank, and the weights before the last step are not worth keeping.
-        if event == "after_fit" and (late := self.late_logits) and (self.processes.count > 1 or late.has_stepped):
+        if event == "after_fit" and self.late_logits is not None:  # From here on, anything may happen to the model.
             self.set_logits(None)
 
     def _announce_fit(self) -> None:

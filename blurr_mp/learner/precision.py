@@ -32,7 +32,25 @@ def _engine(learn: Learner) -> Engine:
     engine: Engine = getattr(learn, DRIVER).engine
     return engine
 
-# %% ../../nbs/learner/precision.ipynb #ce7b93ca
+# %% ../../nbs/learner/precision.ipynb #a4b84e79
+class _Scaler(torch.GradScaler):
+    def __init__(self, cb: Any, kind: str, **options: Any) -> None:
+        super().__init__(kind, **options)
+        self.cb = cb
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # Only a failed fit leaves one behind, and each fit makes its own.
+
+    def _canonical(self, optimizer: Any) -> Any:
+        return self.cb if vars(optimizer) is vars(self.cb) else optimizer
+
+    def unscale_(self, optimizer: Any) -> None:
+        super().unscale_(self._canonical(optimizer))
+
+    def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> float | None:
+        return super().step(self._canonical(optimizer), *args, **kwargs)
+
+# %% ../../nbs/learner/precision.ipynb #87733c61
 class MixedPrecision(fp16.MixedPrecision):
     """Exported learners of format 1 name this class."""
 
@@ -43,7 +61,7 @@ class MixedPrecision(fp16.MixedPrecision):
     def before_fit(self) -> None:
         engine, is_fp16 = _engine(self.learn), self.precision == PRECISIONS["fp16"]
         kind = next((device.type for device in engine.devices if device.type != "cpu"), "cpu")
-        self.learn.scaler = torch.GradScaler(kind, **self.kwargs | {"enabled": is_fp16})
+        self.learn.scaler = _Scaler(self, kind, **self.kwargs | {"enabled": is_fp16})
         self.autocast = ExitStack()
         self.scales = L()
         if is_fp16 and "t5" in engine.core.config.model_type:

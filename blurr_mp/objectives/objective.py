@@ -88,9 +88,11 @@ class PlannedObjective(Objective):
     def sums(self, logits: Tensor, *targets: Tensor) -> Mapping[str, Tensor]:
         return {"loss": F.cross_entropy(logits.flatten(0, -2), targets[0].flatten(), reduction="sum")}
 
-# %% ../../nbs/objectives/objective.ipynb #1fac66f1
+# %% ../../nbs/objectives/objective.ipynb #351756ff
 class ObjectiveLoss(nn.Module, ABC):
     """A loss function that can also be computed one micro-batch at a time."""
+
+    reduction = "mean"  # "none" gives each row its group's loss, as `get_preds(with_loss=True)` asks.
 
     @abstractmethod
     def objective(self) -> Objective | None:
@@ -103,17 +105,42 @@ class ObjectiveLoss(nn.Module, ABC):
         objective = self.objective()
         if objective is None:
             raise NotImplementedError(f"{type(self).__name__} has no objective with these settings. Define forward.")
-        loss = objective.sums(widened(logits), *targets)[objective.statistics[0]]
-        return loss / (objective.denominator(*targets) or 1)
+        size = objective.group_size
+        if len(logits) % size:
+            raise ValueError(f"{type(self).__name__} takes rows in groups of {size}, and the batch has {len(logits)}.")
 
-# %% ../../nbs/objectives/objective.ipynb #ca3a1151
+        def mean(rows: slice) -> Tensor:
+            own_targets = [target[rows] for target in targets]
+            total = objective.sums(widened(logits[rows]), *own_targets)[objective.statistics[0]]
+            return total / (objective.denominator(*own_targets) or 1)
+
+        if self.reduction == "none":
+            groups = [mean(slice(start, start + size)) for start in range(0, len(logits), size)]
+            return torch.stack(groups).repeat_interleave(size)
+        return mean(slice(None))
+
+# %% ../../nbs/objectives/objective.ipynb #018a60ec
+def _definer(instance: object, method: str) -> type:
+    return next(cls for cls in type(instance).__mro__ if method in vars(cls))
+
+
+def _is_changed_after(instance: object, method: str, other: str) -> bool:
+    """Whether `method` comes from a subclass of the class that `other` comes from."""
+    classes = type(instance).__mro__
+    return classes.index(_definer(instance, method)) < classes.index(_definer(instance, other))
+
+
 def trusted_objective(loss: ObjectiveLoss) -> Objective | None:
     """The loss's objective, provided that it computes what calling the loss would."""
-    if is_overridden(loss) or has_foreign_hooks(loss):
+    if _is_changed_after(loss, "objective", "forward") and _definer(loss, "forward") is not ObjectiveLoss:
+        raise ValueError(
+            f"{type(loss).__name__} has its own objective, and inherits a forward from "
+            f"{_definer(loss, 'forward').__name__} that does not use it. Derive it from ObjectiveLoss."
+        )
+    is_called_otherwise = any(_is_changed_after(loss, name, "objective") for name in ("forward", "__call__"))
+    if is_called_otherwise or is_overridden(loss) or has_foreign_hooks(loss) or loss.reduction != "mean":
         return None
-    for cls in type(loss).__mro__:
-        if "objective" in vars(cls):
-            break
-        if "forward" in vars(cls) or "__call__" in vars(cls):
-            return None
-    return loss.objective()
+    objective = loss.objective()
+    if objective is None or _definer(objective, "score") is Objective:
+        return objective
+    return None if _is_changed_after(objective, "sums", "score") else objective

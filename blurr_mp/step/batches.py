@@ -31,7 +31,7 @@ def _tokens(inputs: Mapping[str, Any]) -> Tensor:
             return found
     raise ValueError(f"The batch has the inputs {list(inputs)}, and no tensor 'input_ids' among them.")
 
-# %% ../../nbs/step/batches.ipynb #ddb9a2df
+# %% ../../nbs/step/batches.ipynb #79f1d87f
 @dataclass(frozen=True)
 class Batch:
     """A batch or a micro-batch, on the host."""
@@ -69,7 +69,8 @@ class Batch:
                 columns = needed.inputs if name in ENCODER_INPUTS else needed.decoder
                 inputs[name] = tensor[:, :columns].contiguous()
             if self.per_token:
-                targets = (targets[0][:, : needed.decoder or needed.inputs], *targets[1:])
+                by_token, columns = targets[0].shape[:2], needed.decoder or needed.inputs
+                targets = tuple(target[:, :columns] if target.shape[:2] == by_token else target for target in targets)
         rows = tuple(self.rows[position] for position in positions)
         return replace(self, inputs=inputs, targets=targets, rows=rows, lengths=None)
 

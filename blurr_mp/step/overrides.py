@@ -32,3 +32,14 @@ def overriding(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]
             del module.forward
         else:
             module.forward = earlier
+
+# %% ../../nbs/step/overrides.ipynb #82952780
+@contextmanager
+def setting(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an existing attribute another value for a while."""
+    earlier = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, earlier)

@@ -5,6 +5,8 @@ Run it with a checkout of the release as the working directory:
     git worktree add ../release COMMIT
     cd ../release && python ../blurr_mp/tests/formats/make.py
 
+Names of jobs as arguments write only those, which is enough for a version whose files differ little from the last's.
+
 Then read the release's source for whatever else a `Learner` can reach, and add that to the folder's `names.txt`.
 """
 
@@ -68,7 +70,7 @@ def main():
     assert Path(blurr_mp.__file__).parent == release / "blurr_mp", f"Imported {blurr_mp.__file__}, not the release."
     folder = HERE / blurr_mp.__version__
     folder.mkdir()  # A release's files are written once.
-    for job in jobs.JOBS:
+    for job in sys.argv[1:] or jobs.JOBS:
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
             write_job(job, folder)
     write_json(folder / "api.json", api.python_api())

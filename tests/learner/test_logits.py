@@ -7,10 +7,11 @@ import weakref
 import pytest
 import torch
 from fastai.callback.core import Callback
-from fastai.learner import Metric, load_learner
+from fastai.learner import Metric
 from hardware import use_devices
-from oracle import SLOW, assert_same, assert_trains_like_plain, learner, plain_logits, weights
+from oracle import SLOW, assert_same, assert_trains_like_plain, learner, weights
 from readers import plain_training_logits, reader
+from room import leave_room
 from zoo import batch, batches, tiny
 
 from blurr_mp.all import TokenAccuracy
@@ -58,6 +59,10 @@ def test_asking_may_be_a_property():
     learn = assert_trains_like_plain(model, batches(model), cbs=[EverySecond, Built], valid=[])
     assert learn.built.flags == [True, False, True]
 
+    plans = []
+    learn.fit(1, cbs=Callback(after_step=lambda cb: plans.append(cb.model_parallel.plan)))
+    assert plans[0] is plans[1] is plans[2]
+
 
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 @pytest.mark.parametrize("event", ["after_backward", "before_step", "after_step", "after_batch"])
@@ -91,7 +96,7 @@ def test_where_the_old_weights_were_too_dear_to_keep_it_says_so():
     data = batches(model)[:2]
     cbs = [reader("after_batch", seen, lambda cb: cb.iter == 1)]
     learn = learner(model, data, use_devices(2), cbs=cbs, callback={"speeds": SLOW | {"link_bytes": 1e3}}, valid=[])
-    with pytest.warns(UserWarning, match="updated weights.*needs_logits = True"):
+    with pytest.warns(UserWarning, match="as it is now.*needs_logits = True"):
         learn.fit(1)
     assert_same(seen, [learn.model(data[1][0]).detach().cpu()], atol=1e-5)
 
@@ -155,22 +160,80 @@ def test_a_metric_gets_logits_unless_it_declines_them(source, declared, built):
     assert learn.built.flags == [built] * 3
 
 
-def test_the_last_validation_batchs_logits_can_be_read_afterwards():
-    model = tiny("gpt2")
-    data = batches(model)[:1]
-    expected = plain_logits(model, *data[0]).detach()
-    learn = learner(model, data, use_devices(2))
-    learn.validate()
-    assert_same(learn.pred.cpu(), expected)
+def test_the_model_neither_copies_pending_logits_nor_keeps_the_learner_alive():
+    model, copies = tiny("gpt2"), []
+    copier = Callback(after_batch=lambda cb: copies.append(copy.deepcopy(cb.model)))
+    learn = learner(model, batches(model)[:1], use_devices(2), cbs=[copier])
+    learn.fit(1)
+    assert not any(hasattr(twin, "pred") for twin in copies)
 
-
-@pytest.mark.filterwarnings("ignore:load_learner")
-def test_pending_logits_are_neither_copied_nor_exported_nor_kept():
-    model = tiny("gpt2")
-    learn = learner(model, batches(model), use_devices(2))
-    learn.validate()
-    pending = weakref.ref(learn.model._late_logits)
-    assert not hasattr(copy.deepcopy(learn.model), "pred")
-    learn.export()
+    wrapper, was_learner = learn.model, weakref.ref(learn)
+    del learn, copier
     gc.collect()
-    assert load_learner("export.pkl").pred is None and pending() is None
+    assert was_learner() is None and wrapper.hf_model is model
+
+
+def test_a_callback_that_plainly_reads_pred_is_planned_for():
+    class Plain(Callback):
+        def after_batch(self):
+            self.shape = self.pred.shape
+
+    peaks = []
+    for cbs in ([], [Plain]):
+        model = tiny("gpt2", vocab_size=5000)
+        learn = learner(model, [batch(model, [32] * 8)], use_devices(2), cbs=cbs, valid=[])
+        rows = count_passes(model)
+        learn.fit(1)
+        assert sum(rows) == 8
+        peaks.append(sum(learn.model_parallel.plan.peak_bytes))
+    assert peaks[1] - peaks[0] > 8 * 32 * 5000 * 4
+
+
+class EveryEvent(Callback):
+    def __init__(self, read):
+        self.read = read
+
+    def __call__(self, event):
+        if event == "after_batch" and self.iter == 2:
+            self.read.after_batch()
+
+
+@pytest.mark.parametrize("event", ["after_train", "__call__"])
+def test_a_reader_of_the_last_step_alone(event):
+    model, seen = tiny("gpt2"), []
+    data = batches(model)
+    expected = plain_training_logits(model, data)
+    read = reader("after_batch" if event == "__call__" else event, seen)
+    cb = EveryEvent(read) if event == "__call__" else read
+    learn = learner(model, data, use_devices(2), cbs=[cb], callback={"speeds": None}, valid=[])
+    read.learn = learn
+    learn.fit(1)
+    assert_same(seen, expected[2:], atol=1e-5)
+
+
+def test_weights_that_a_callback_edits_before_the_step_do_not_show():
+    def halve(cb):
+        for param in cb.model.parameters():
+            param.data /= 2
+
+    model, seen = tiny("gpt2"), []
+    data = batches(model)[:1]
+    expected = plain_training_logits(model, data)
+    learner(model, data, use_devices(2), cbs=[Callback(before_step=halve), reader("after_batch", seen)]).fit(1)
+    assert_same(seen, expected, atol=1e-5)
+
+
+def test_a_reader_that_has_frozen_weights_is_warned():
+    model = tiny("gpt2")
+    cbs = [Callback(after_step=lambda cb: cb.model.requires_grad_(False)), reader("after_batch", [])]
+    with pytest.warns(UserWarning, match="after the model had changed"):
+        learner(model, batches(model)[:1], cbs=cbs).fit(1)
+
+
+@pytest.mark.virtual
+def test_late_logits_that_do_not_fit_name_the_remedy():
+    model = tiny("gpt2", vocab_size=5000)
+    learn = learner(model, [batch(model, [32] * 64)], use_devices(2), cbs=[reader("after_batch", [])])
+    leave_room(16 * 2**20)
+    with pytest.raises(torch.OutOfMemoryError, match=r"no room for the logits.*needs_logits = True"):
+        learn.fit(1)

@@ -1,13 +1,17 @@
 """A loss brings its own objective, and needs no change in the library."""
 
 import pytest
+import torch
+import torch.nn.functional as F
 from fastai.callback.core import Callback
 from hardware import use_devices
-from oracle import assert_same, assert_trains_like_plain, learner, plain_loss
-from pairs import PairLoss, pair_batches, plain_ordered_share, plain_pair_loss
+from oracle import Record, assert_same, assert_trains_like_plain, learner, plain_loss
+from pairs import PairLoss, margins, pair_batches, plain_ordered_share, plain_pair_loss
 from zoo import batch, batches, tiny
 
 from blurr_mp.all import LMLoss
+from blurr_mp.objectives.objective import Objective, ObjectiveLoss
+from blurr_mp.objectives.token_objective import TokenObjective
 from blurr_mp.tasks.statistics import MeanStatistic
 
 
@@ -55,20 +59,55 @@ def test_a_statistic_that_the_loss_lacks_is_refused():
         learner(model, batches(model), metrics=MeanStatistic("ordered")).validate()
 
 
-def test_a_batch_that_is_not_whole_groups_is_left_to_the_loss_itself():
-    class Lenient(PairLoss):
-        def objective(self):
-            return super().objective()
+def test_a_batch_that_is_not_whole_groups_is_refused_and_never_tried():
+    model = tiny("gpt2")
+    with pytest.raises(ValueError, match="groups of 2, and the batch has 3"):
+        learner(model, [batch(model, (5, 9, 4))], use_devices(2), PairLoss()).fit(1)
+    assert learner(model, pair_batches(model), use_devices(2), PairLoss()).bs_find(7) == 6
 
-        def forward(self, logits, labels):
-            return super().forward(logits[:2], labels[:2])
 
-    def first_pair(model, inputs, labels):
-        return plain_pair_loss(model, {name: rows[:2] for name, rows in inputs.items()}, labels[:2])
+def test_each_row_gets_its_groups_loss():
+    model = tiny("gpt2")
+    (inputs, labels), _ = pair_batches(model)
+    expected = -F.logsigmoid(0.1 * margins(model(**inputs).logits, labels)).detach().repeat_interleave(2)
+    learn = learner(model, [(inputs, labels)], use_devices(2), PairLoss())
+    assert_same(learn.get_preds(dl=[(inputs, labels)], with_loss=True)[2], expected)
+
+
+def loss_of(objective):
+    return type("Custom", (ObjectiveLoss,), {"objective": lambda self: objective})()
+
+
+def test_a_second_target_is_trimmed_with_the_first():
+    class Weighted(Objective):
+        ignores_padding = True
+
+        def sums(self, logits, labels, weights):
+            return {"loss": (F.cross_entropy(logits.transpose(1, 2), labels, reduction="none") * weights).sum()}
 
     model = tiny("gpt2")
-    data = [batch(model, (5, 9, 4))]
-    assert_trains_like_plain(model, data, loss=first_pair, loss_func=Lenient(), device_map=use_devices(2))
+    inputs, labels = batch(model)
+    weights = torch.rand(labels.shape)
+    expected = Weighted().sums(model(**inputs).logits, labels, weights)["loss"].item() / len(labels)
+    learn = learner(model, [(inputs, labels, weights)], use_devices(2), loss_of(Weighted()), cbs=[Record], valid=[])
+    learn.dls.n_inp = 1
+    learn.fit(1)
+    assert_same(learn.record.steps[0][0], expected)
+
+
+class DoubledSums(TokenObjective):
+    def sums(self, logits, labels):
+        return {name: 2 * total for name, total in super().sums(logits, labels).items()}
+
+
+def test_an_objective_that_only_one_path_would_use_is_refused():
+    class Smoothed(LMLoss):
+        def objective(self):
+            return TokenObjective(shift=True, smoothing=0.2)
+
+    model = tiny("gpt2")
+    with pytest.raises(ValueError, match="inherits a forward from LMLoss"):
+        learner(model, batches(model), loss_func=Smoothed()).fit(1)
 
 
 class Renamed(LMLoss):
@@ -86,7 +125,11 @@ def hooked():
     return loss
 
 
-@pytest.mark.parametrize(("make", "factor"), [(Renamed, 1), (Doubled, 2), (hooked, 2)])
+def doubled_sums():
+    return loss_of(DoubledSums(shift=True))
+
+
+@pytest.mark.parametrize(("make", "factor"), [(Renamed, 1), (Doubled, 2), (hooked, 2), (doubled_sums, 2)])
 def test_a_changed_loss_is_called_and_an_unchanged_subclass_is_fused(make, factor):
     model = tiny("gpt2")
 

@@ -8,7 +8,7 @@ import pytest
 from fastai.callback import fp16
 from fastai.callback.training import GradientClip
 from hardware import use_devices
-from oracle import SLOW, learner
+from oracle import SLOW, Record, assert_same, learner, plain_run
 from zoo import batches, tiny, tiny_config
 
 from blurr_mp.all import ModelParallelCallback, plan_training
@@ -82,6 +82,16 @@ def test_the_callback_plans_with_its_speeds():
         learn.fit(1)
         counts.append(learn.model_parallel.plan.micro_batches)
     assert counts[0] == 1 < counts[1]
+
+
+def test_gradients_that_a_callback_unscales_are_not_unscaled_again():
+    model = tiny("gpt2")
+    data = batches(model)[:1]
+    expected, _ = plain_run(model, data)
+    unscale = fp16.Callback(before_step=lambda cb: cb.scaler.unscale_(cb.mixed_precision))
+    learn = learner(model, data, use_devices(2), cbs=[unscale, Record]).to_fp16(init_scale=128)
+    learn.fit(1)
+    assert_same(learn.record.steps, expected, rtol=0.05, atol=2e-3)
 
 
 def test_the_users_callbacks_keep_their_classes_and_get_what_was_recorded():
