@@ -5,7 +5,7 @@ Run it with a checkout of the release as the working directory:
     git worktree add ../release COMMIT
     cd ../release && python ../blurr_mp/tests/formats/make.py
 
-Names of jobs as arguments write only those, which is enough for a version whose files differ little from the last's.
+With names of jobs as arguments it writes only their files, which is enough to hold a new format.
 
 Then read the release's source for whatever else a `Learner` can reach, and add that to the folder's `names.txt`.
 """
@@ -73,8 +73,9 @@ def main():
     for job in sys.argv[1:] or jobs.JOBS:
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
             write_job(job, folder)
-    write_json(folder / "api.json", api.python_api())
-    write_json(folder / "flags.json", api.command_line())
+    if not sys.argv[1:]:
+        write_json(folder / "api.json", api.python_api())
+        write_json(folder / "flags.json", api.command_line())
     pickled = set().union(*map(names.pickled_names, folder.glob("*.pkl")))
     lines = [
         "# In the kept exports",
