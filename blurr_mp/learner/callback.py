@@ -140,10 +140,12 @@ class ModelParallelCallback(Callback):
             driver.preparation.plan_ahead()
         return driver.engine.plot_schedule(ax)
 
-# %% ../../nbs/learner/callback.ipynb #57d0bc3a
+# %% ../../nbs/learner/callback.ipynb #4629781b
 def _driver_of(learn: Learner) -> Driver | None:
+    """The callback is found through an overridden method, because it may have been removed from `learn.cbs`."""
     override = learn.one_batch
-    if not (isinstance(override, partial) and override.func is dispatch):
+    # By name: running this notebook patches `Learner` again, with a `dispatch` that is not the module's.
+    if not (isinstance(override, partial) and getattr(override.func, "__name__", None) == dispatch.__name__):
         return None
     cb: ModelParallelCallback = override.args[0]
     return cb._driver_for(learn)
