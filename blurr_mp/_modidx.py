@@ -17,6 +17,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'blurr_mp.cli.main._check_out': ('cli/main.html#_check_out', 'blurr_mp/cli/main.py'),
                                    'blurr_mp.cli.main._device': ('cli/main.html#_device', 'blurr_mp/cli/main.py'),
                                    'blurr_mp.cli.main._device_map': ('cli/main.html#_device_map', 'blurr_mp/cli/main.py'),
+                                   'blurr_mp.cli.main._flag': ('cli/main.html#_flag', 'blurr_mp/cli/main.py'),
                                    'blurr_mp.cli.main._number': ('cli/main.html#_number', 'blurr_mp/cli/main.py'),
                                    'blurr_mp.cli.main._parts': ('cli/main.html#_parts', 'blurr_mp/cli/main.py'),
                                    'blurr_mp.cli.main._switch': ('cli/main.html#_switch', 'blurr_mp/cli/main.py'),

@@ -43,7 +43,7 @@ def _is_rate(name: object, value: object) -> bool:
 def _are_speeds(value: object) -> bool:
     return value is None or (isinstance(value, Mapping) and all(_is_rate(*item) for item in value.items()))
 
-# %% ../../nbs/planning/options.ipynb #bf48f7db
+# %% ../../nbs/planning/options.ipynb #5221b730
 class Values(NamedTuple):
     """What an option may be set to."""
 
@@ -54,6 +54,7 @@ class Values(NamedTuple):
 COUNT = Values(lambda value: value is None or is_count(value), "a whole number from 1")
 COUNT_OR_AUTO = Values(lambda value: value == "auto" or is_count(value), "'auto' or a whole number from 1")
 SWITCH = Values(lambda value: value == "auto" or isinstance(value, bool), "'auto', True or False")
+FLAG = Values(lambda value: isinstance(value, bool), "True or False")
 SHARE = Values(_is_share, "a share of the device, from 0 to below 1")
 AMOUNT = Values(lambda value: is_number(value, 0, 1e9), "a number above 0")
 RATES = Values(_are_speeds, f"a dict of numbers above 0, with any of the keys {', '.join(_RATES)}")
@@ -77,7 +78,7 @@ def _option(default: object, values: Values, summary: str, **traits: bool) -> An
 def _rank_option(default: object, values: Values, summary: str, has_flag: bool = True) -> Any:
     return _option(default, values, summary, for_ranks=True, has_flag=has_flag, portable=False)
 
-# %% ../../nbs/planning/options.ipynb #79e4aef5
+# %% ../../nbs/planning/options.ipynb #13add90d
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The settings of one callback or one plan. They are checked when they are made, before any weight moves."""
@@ -90,6 +91,9 @@ class Options:
     )
     offload_optimizer: bool | Auto = _option(
         "auto", SWITCH, "Keep the optimizer's state in host memory: as the last resort, always, or never"
+    )
+    verify: bool = _option(
+        True, FLAG, "Before the first step, compare the fast path with the plain one on a few short rows"
     )
     headroom: float = _option(0.08, SHARE, "The share of each device that is kept for the runtime and fragmentation")
     speeds: Mapping[str, float] | None = _option(
