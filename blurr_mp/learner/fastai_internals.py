@@ -14,7 +14,7 @@ from torch import Tensor
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/fastai_internals.ipynb #a11acd24
+# %% ../../nbs/learner/fastai_internals.ipynb #3a0e9552
 # Each overridden method of `Learner`, and the method of `Driver` that takes its place.
 OVERRIDES = {
     "_call_one": "announce",
@@ -23,7 +23,7 @@ OVERRIDES = {
     "_do_one_batch": "compute_batch",
     "_backward": "backward",
     "_step": "step",
-    **{name: name for name in ("one_batch", "get_preds", "predict", "to_detach", "save", "load", "export")},
+    **{name: name for name in ("one_batch", "validate", "get_preds", "predict", "to_detach", "save", "load", "export")},
 }
 
 

@@ -34,14 +34,14 @@ def _unit_groups(structure: Structure) -> dict[str, int]:
             groups[unit.name] = head_group
     return groups
 
-# %% ../../nbs/learner/splitter.ipynb #919eef20
+# %% ../../nbs/learner/splitter.ipynb #84af0468
 def hf_splitter(
     model: nn.Module,  # A transformers model: bare, wrapped, or with PEFT's adapters
 ) -> list[list[nn.Parameter]]:
     """The embeddings, each block, and last the head, with every parameter once and no empty group.
 
     A weight that the embedding shares with the head is in the head's group, so `freeze()` leaves it trainable. Of a
-    PEFT model only the adapters are listed, so `unfreeze()` never thaws its base.
+    PEFT model only the adapters and the weights that you have thawed are listed, so `unfreeze()` never thaws its base.
     """
     core = core_of(model)
     adapters = adapter_names(model)
@@ -51,7 +51,7 @@ def hf_splitter(
     head_group = len(structure.blocks) + 1
     groups: list[list[nn.Parameter]] = [[] for _ in range(head_group + 1)]
     for name, param in core.named_parameters():
-        if adapters is None or name in adapters:
+        if adapters is None or name in adapters or param.requires_grad:
             candidates = [group_of[unit] for unit in users_of[param]]
             groups[head_group if head_group in candidates else min(candidates)].append(param)
     return [group for group in groups if group]

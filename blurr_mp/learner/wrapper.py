@@ -27,11 +27,12 @@ from ..step.batches import make_batch
 # %% auto #0
 __all__ = ['ModelParallelWrapper']
 
-# %% ../../nbs/learner/wrapper.ipynb #bfd3e252
+# %% ../../nbs/learner/wrapper.ipynb #30cbb9d7
 class ModelParallelWrapper(nn.Module):
     """A transformers or PEFT model that is split over devices. `ModelParallelCallback` makes one if need be."""
 
     _late_logits: Callable[[], Tensor] | None = None  # Builds the last batch's logits, if they were left out
+    _in_step: Callable[[Any], Tensor] | None = None  # Gives the logits, while a `Learner`'s loop calls the model
 
     def __init__(
         self,
@@ -84,6 +85,8 @@ class ModelParallelWrapper(nn.Module):
         """The logits, on `loss_device`, for a mapping of the model's arguments or a tensor of token ids."""
         if named:
             inputs = ({"input_ids": inputs} if isinstance(inputs, Tensor) else dict(inputs or {})) | named
+        if self._in_step is not None:
+            return self._in_step(inputs)
         engine = self._engine()
         return engine.infer(make_batch(engine.core, engine.structure, inputs))
 

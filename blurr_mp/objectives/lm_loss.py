@@ -18,12 +18,15 @@ from .token_objective import TokenObjective, aligned_labels
 # %% auto #0
 __all__ = ['LMLoss']
 
-# %% ../../nbs/objectives/lm_loss.ipynb #115d8f90
+# %% ../../nbs/objectives/lm_loss.ipynb #3f84f94b
 class LMLoss(ObjectiveLoss):
     """Cross entropy, averaged over the target tokens. Labels are unshifted, with -100 where there is no target.
 
-    `ModelParallelCallback` tells it whether the model is causal. Elsewhere, give `shift`.
+    `ModelParallelCallback` tells it whether the model is causal, and adds the model's auxiliary loss as transformers
+    does. Elsewhere, give `shift`.
     """
+
+    adds_auxiliary_loss = True
 
     def __init__(
         self,

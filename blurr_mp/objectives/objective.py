@@ -88,11 +88,12 @@ class PlannedObjective(Objective):
     def sums(self, logits: Tensor, *targets: Tensor) -> Mapping[str, Tensor]:
         return {"loss": F.cross_entropy(logits.flatten(0, -2), targets[0].flatten(), reduction="sum")}
 
-# %% ../../nbs/objectives/objective.ipynb #351756ff
+# %% ../../nbs/objectives/objective.ipynb #e5ddc93e
 class ObjectiveLoss(nn.Module, ABC):
     """A loss function that can also be computed one micro-batch at a time."""
 
     reduction = "mean"  # "none" gives each row its group's loss, as `get_preds(with_loss=True)` asks.
+    adds_auxiliary_loss = False  # Whether the callback adds the model's own, such as that of a mixture's routers
 
     @abstractmethod
     def objective(self) -> Objective | None:
