@@ -43,6 +43,22 @@ def plain_loss(model, inputs, targets, **options):
     return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), **options)
 
 
+def own_loss(model, inputs, targets):
+    """transformers' loss, which includes a model's auxiliary loss."""
+    return model(**inputs, labels=targets, use_cache=False).loss
+
+
+def joined(batches):
+    """Language-model batches as one."""
+
+    def stacked(tensors, value):
+        width = max(tensor.shape[1] for tensor in tensors)
+        return torch.cat([F.pad(tensor, (0, width - tensor.shape[1]), value=value) for tensor in tensors])
+
+    inputs = {name: stacked([inputs[name] for inputs, _ in batches], 0) for name in batches[0][0]}
+    return inputs, stacked([targets for _, targets in batches], -100)
+
+
 def gradients(model):
     return {name: p.grad.detach().cpu().clone() for name, p in _core(model).named_parameters() if p.grad is not None}
 

@@ -5,6 +5,8 @@ from hardware import use_devices
 from oracle import assert_same, assert_trains_like_plain, devices_of, plain_loss
 from zoo import FAMILIES, batches, tiny
 
+pytestmark = pytest.mark.filterwarnings("error:.* is off, because")  # `verify` must raise no false alarm.
+
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_language_model(family):

@@ -60,6 +60,11 @@ def tiny(family, labels=None, seed=0, **changes):
     return auto.from_config(config)
 
 
+def with_router_loss():
+    """A mixture of experts whose routers' loss is on, and large enough to show in every gradient."""
+    return tiny("mixtral", output_router_logits=True, router_aux_loss_coef=0.5, initializer_range=0.1)
+
+
 def _rows(lengths, generator, vocab, left=False):
     ids = torch.randint(3, vocab, (len(lengths), max(lengths)), generator=generator)
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]

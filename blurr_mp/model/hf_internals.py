@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/model/hf_internals.ipynb #b2bdf5fe
+# %% ../../nbs/model/hf_internals.ipynb #75583ca5
 LINEAR_TYPES = (nn.Linear, Conv1D)
 IGNORED = -100  # The label of a position without a target.
 ONE_PASS = {"use_cache": False, "return_dict": True}  # The arguments of a call that is no step of a generation
@@ -52,7 +52,7 @@ def is_causal(core: Any) -> bool:
 
 def is_seq2seq(core: Any) -> bool:
     """Whether the model has a decoder that reads rows of its own."""
-    return bool(core.can_generate() and core.config.is_encoder_decoder)
+    return bool(core.config.is_encoder_decoder and (core.can_generate() or core.base_model is core))
 
 
 def finds_last_token(core: Any) -> bool:
@@ -71,6 +71,11 @@ def image_token_id(core: Any) -> int | None:
 
 def block_class_names(core: Any) -> set[str]:
     return set(core._no_split_modules or ())
+
+
+def decoder_mask(core: Any, decoder_ids: Tensor) -> Tensor | None:
+    """The mask that the model would make for its decoder if it were given labels."""
+    return (decoder_ids != core.config.pad_token_id).long() if core.config.model_type == "encoder-decoder" else None
 
 
 def decoder_inputs(core: Any, labels: Tensor) -> Tensor:
@@ -98,9 +103,12 @@ def position_limit(core: Any) -> int | None:
     """The longest row that the model can run at all: rotary positions go on, and learned ones end."""
     return None if hasattr(core.config.get_text_config(), "rope_parameters") else max_positions(core)
 
-# %% ../../nbs/model/hf_internals.ipynb #a9edffa3
+# %% ../../nbs/model/hf_internals.ipynb #e30893c9
 def use_dense_experts(core: Any) -> None:
-    """Route a mixture of experts in the way whose shapes do not depend on the data."""
+    """Route a mixture of experts in the way whose shapes do not depend on the data, and leave out its loss."""
+    for module in core.modules():
+        if isinstance(module, PreTrainedModel) and getattr(module.config, "output_router_logits", False):
+            module.config.output_router_logits = False
     if getattr(core.config, "_experts_implementation", None) is not None:
         core.config._experts_implementation = "grouped_mm"
 

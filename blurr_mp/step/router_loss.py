@@ -39,7 +39,7 @@ def balance(sums: Tensor) -> Tensor:
     shares, probabilities = (sums[:-1] / sums[-1].clamp(min=1)).view(2, -1)
     return (shares * probabilities).sum() * len(shares)
 
-# %% ../../nbs/step/router_loss.ipynb #c2246b38
+# %% ../../nbs/step/router_loss.ipynb #b14579eb
 class Routers(NamedTuple):
     """A model's routers, and the settings of their loss."""
 
@@ -66,7 +66,7 @@ def _is_the_usual_loss(function: Callable[..., Any]) -> bool:
     ours = balance(torch.stack([router_sums(logits, mask.flatten().float(), top_k=2) for logits in layers]).sum(0))
     try:
         return bool(torch.isclose(function(tuple(layers), 4, 2, mask), ours, rtol=1e-4))
-    except (TypeError, RuntimeError, AttributeError):
+    except (TypeError, ValueError, RuntimeError, AttributeError):  # It takes other arguments.
         return False
 
 

@@ -120,6 +120,17 @@ def _tokens_that_meet(case: Case) -> Iterator[Bar]:
     if mixes or getattr(case.core.config, "trigram_input", False) or not uses_common_attention(case.core):
         yield Bar(Shortcut.TRIMMING, "the model's tokens may meet outside of masked attention")
 
+# %% ../../nbs/step/shortcut_rules.ipynb #9a72a88f
+_FEEL_THE_WIDTH = ("cpmant", "prophetnet", "xlnet")
+
+
+def _causal_exceptions(case: Case) -> Iterator[Bar]:
+    config = case.core.config.get_text_config()
+    if getattr(config, "index_topk", None) and case.batch.sizes.length > config.index_topk:
+        yield Bar(Shortcut.TRIMMING, "the model attends to its best keys, and the width of the batch breaks their ties")
+    if config.model_type in _FEEL_THE_WIDTH or (is_causal(case.core) and getattr(config, "is_causal", None) is False):
+        yield Bar(Shortcut.TRIMMING, f"the logits of {type(case.core).__name__} depend on the width of the batch")
+
 # %% ../../nbs/step/shortcut_rules.ipynb #a6c6e288
 def _head(case: Case) -> Iterator[Bar]:
     if case.batch.per_token and (reason := why_head_must_run(case.core, case.structure)):
@@ -157,7 +168,7 @@ def _peft(case: Case) -> Iterator[Bar]:
     if foreign_hooks(case.core):
         yield Bar(Shortcut.SKIPPING_PEFT, "the model has a hook, which peft's wrapper may pass by")
 
-# %% ../../nbs/step/shortcut_rules.ipynb #f71c0813
+# %% ../../nbs/step/shortcut_rules.ipynb #207c4dd7
 RULES: list[Callable[[Case], Iterator[Bar]]] = [
     _batch_statistics,
     _rotary_frequencies,
@@ -165,6 +176,7 @@ RULES: list[Callable[[Case], Iterator[Bar]]] = [
     _auxiliary_loss,
     _unknown_inputs,
     _tokens_that_meet,
+    _causal_exceptions,
     _head,
     _gradient_hooks,
     _hooks_that_a_callback_reads,
