@@ -468,6 +468,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                    'blurr_mp/engines/one_process/pipeline.py'),
                                                        'blurr_mp.engines.one_process.pipeline._Graphs._owner': ( 'engines/one_process/pipeline.html#_graphs._owner',
                                                                                                                  'blurr_mp/engines/one_process/pipeline.py'),
+                                                       'blurr_mp.engines.one_process.pipeline._Graphs._segment_of': ( 'engines/one_process/pipeline.html#_graphs._segment_of',
+                                                                                                                      'blurr_mp/engines/one_process/pipeline.py'),
                                                        'blurr_mp.engines.one_process.pipeline._Graphs.add_root': ( 'engines/one_process/pipeline.html#_graphs.add_root',
                                                                                                                    'blurr_mp/engines/one_process/pipeline.py'),
                                                        'blurr_mp.engines.one_process.pipeline._Graphs.backward': ( 'engines/one_process/pipeline.html#_graphs.backward',

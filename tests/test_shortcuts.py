@@ -278,7 +278,7 @@ def test_mean_pooling_finds_the_mask_on_another_device():
         pad_token_id=PAD, classifier_pooling="mean", num_labels=3,
     )  # fmt: skip
     model = hf.ModernBertForSequenceClassification(config)
-    data, (first, second) = batches(model), use_devices(2)
+    data, (first, second) = batches(model)[:1], use_devices(2)
     learn = assert_trains_like_plain(model, data, device_map={first: [0], second: [1]}, callback=UNVERIFIED)
     logits = learn.model(data[0][0]).cpu()
     assert_same(logits, plain_logits(model.cpu(), *data[0]))

@@ -71,7 +71,7 @@ REMEDIES = (
     "the batch size."
 )
 
-# %% ../../nbs/engines/interface.ipynb #947c02a2
+# %% ../../nbs/engines/interface.ipynb #03c90538
 class Engine(ABC):
     """Runs one model. The defaults are those of a process that holds all of it."""
 
@@ -266,11 +266,13 @@ class Engine(ABC):
         """The way to run the model that is nearest to plain PyTorch's."""
 
     def gradient_marks(self) -> dict[str, Mark]:
-        """The fingerprint of each of the whole model's gradients."""
-        fingerprint = Fingerprinter()
-        gradients = {name: param.grad for name, param in self.core.named_parameters() if param.grad is not None}
-        numels = {name: gradient.numel() for name, gradient in gradients.items()}
-        return brought_home({name: fingerprint(gradient) for name, gradient in gradients.items()}, numels)
+        """The fingerprint of each of the whole model's gradients, which it takes the place of."""
+        fingerprint, numbers, numels = Fingerprinter(), {}, {}
+        for name, param in self.core.named_parameters():
+            if param.grad is not None:
+                numbers[name], numels[name] = fingerprint(param.grad), param.numel()
+                param.grad = None
+        return brought_home(numbers, numels)
 
     def has_room_for(self, sizes: Sizes) -> bool:
         """Whether the plan leaves room for all activations of a batch of `sizes`, in fp32."""

@@ -23,7 +23,7 @@ from ..step.precision import FP32
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/interlude.ipynb #682bdd6c
+# %% ../../nbs/learner/interlude.ipynb #52e36bae
 OUTER_EVENTS = ("before_fit", "before_epoch", "after_epoch", "after_fit")  # Which the fit's callbacks do not hear
 
 
@@ -41,7 +41,7 @@ def interlude(learn: Learner, devices: Sequence[torch.device]) -> Iterator[list[
             stack.enter_context(setting(module, "training", module.training))
         vars(learn).pop("progress", None)
         learn.lock = threading.Lock()
-        learn.cbs = L(of_the_fit)
+        learn.cbs = L(list(of_the_fit))
         learn.metrics = [copy.copy(metric) for metric in learn.metrics]  # The originals may be in mid-count.
         learn.add_cb(Recorder())
         yield of_the_fit

@@ -55,7 +55,7 @@ def _positions_that_count(batch: Batch) -> Tensor:
     labelled = (target != IGNORED for target in batch.targets if getattr(target, "shape", None) == mask.shape)
     return torch.stack([mask != 0, *labelled]).any(0)[..., None].float()
 
-# %% ../../nbs/learner/trial.ipynb #b6f7ddbc
+# %% ../../nbs/learner/trial.ipynb #faccadee
 class Trial:
     """One small batch. Each pass over it must be made within `session`."""
 
@@ -155,10 +155,14 @@ class Trial:
             assert statistics is not None
             return self._reading(statistics.loss, None, engine.gradient_marks())
 
-    def _disturbance(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def _disturbance(self) -> Iterator[None]:
         def disturb(module: nn.Module, args: object, output: Tensor) -> Tensor:
             step = torch.finfo(self.precision.autocast or output.dtype).eps
             return output + output * (step * _fixed_noise(output)).to(output)
 
-        handle: AbstractContextManager[object] = self.engine.core.get_input_embeddings().register_forward_hook(disturb)
-        return handle
+        with ExitStack() as stack:
+            for module in self.engine.core.modules():
+                if isinstance(module, nn.Embedding):
+                    stack.enter_context(module.register_forward_hook(disturb))
+            yield

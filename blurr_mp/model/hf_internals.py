@@ -103,7 +103,7 @@ def position_limit(core: Any) -> int | None:
     """The longest row that the model can run at all: rotary positions go on, and learned ones end."""
     return None if hasattr(core.config.get_text_config(), "rope_parameters") else max_positions(core)
 
-# %% ../../nbs/model/hf_internals.ipynb #e30893c9
+# %% ../../nbs/model/hf_internals.ipynb #4eae478e
 def use_dense_experts(core: Any) -> None:
     """Route a mixture of experts in the way whose shapes do not depend on the data, and leave out its loss."""
     for module in core.modules():
@@ -129,12 +129,11 @@ def use_standard_attention(core: Any) -> None:
 
 
 def use_torch_kernels(core: nn.Module) -> None:
-    """Undo the Hub's kernels, which `from_pretrained` turns on. They would be chosen anew for `meta`, and fail."""
+    """Undo the Hub's kernels, which would be chosen anew for `meta`, and patches, which may hold real weights."""
     for module in core.modules():
         if isinstance(module, PreTrainedModel):
             module._use_kernels = False
-        if hasattr(module, "_kernel_repo"):
-            vars(module).pop("forward", None)
+        vars(module).pop("forward", None)
 
 # %% ../../nbs/model/hf_internals.ipynb #48f5a8b2
 def shipped_tensor_plan(core: Any) -> dict[str, str]:

@@ -191,17 +191,22 @@ def test_rounding_in_bf16_is_no_fault_and_hides_no_large_one(family):
     with warnings.catch_warnings(record=True, action="always") as caught:
         learn.fit(1)
         assert not turned_off(caught)
-        model.get_input_embeddings().register_forward_hook(lambda module, args, output: output + output.mean(0) * 3)
+        embeddings = (model.get_encoder() if family == "t5" else model).get_input_embeddings()
+        embeddings.register_forward_hook(lambda module, args, output: output + output.mean(0) * 3)
         learn.fit(1)
         assert "Cutting the batch into micro-batches" in turned_off(caught)
+
+
+class TokenBatchNorm(torch.nn.BatchNorm1d):
+    def forward(self, inputs):
+        return super().forward(inputs.flatten(0, 1)).view_as(inputs)
 
 
 def test_it_leaves_weights_buffers_and_random_state_untouched():
     def run(verify):
         rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
         model = tiny("llama", dropout=0.3, rope_parameters=rope, max_position_embeddings=16)
-        model.model.layers[0].mlp.act_fn = torch.nn.Sequential(torch.nn.Flatten(0, 1), torch.nn.BatchNorm1d(48))
-        model.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, args, output: output.view_as(args[0]))
+        model.model.layers[0].mlp.act_fn = TokenBatchNorm(48)
         model(torch.ones(2, 40, dtype=torch.long))  # The rotary table now remembers a long row.
         for device in use_devices(2):
             torch.get_device_module(device).manual_seed_all(0)

@@ -48,7 +48,10 @@ class Route(NamedTuple):
             route.devices.append(device)
         return route
 
-# %% ../../../nbs/engines/one_process/pipeline.ipynb #28a18590
+# %% ../../../nbs/engines/one_process/pipeline.ipynb #25de411e
+_LONGEST_CHAIN = 4  # Of operations on one tensor that are followed back
+
+
 class _Crossing(NamedTuple):
     source: Tensor
     copy: Tensor
@@ -74,7 +77,18 @@ class _Graphs:
         if tensor.grad_fn is None:
             segment: int | None = self._leaves.get(tensor)
             return segment
-        return max(bisect_right(self._first_nodes, node_number(tensor.grad_fn)) - 1, 0)
+        # Code between two blocks may slice a tensor of an earlier segment. The slice belongs to that segment.
+        node = tensor.grad_fn
+        for _ in range(_LONGEST_CHAIN):
+            inputs = [following for following, _ in node.next_functions if following is not None]
+            if len(inputs) != 1 or self._segment_of(inputs[0]) > self._segment_of(node):
+                break
+            node = inputs[0]
+        return self._segment_of(node)
+
+    def _segment_of(self, node: Any) -> int:
+        """A leaf's node has no number of its own, and counts as the latest."""
+        return max(bisect_right(self._first_nodes, node_number(node)) - 1, 0)
 
     def carry(self, tensor: Tensor, segment: int) -> Tensor:
         """`tensor`, for use in `segment`."""
