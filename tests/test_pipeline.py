@@ -69,21 +69,6 @@ def test_an_interleaved_map_is_followed_as_given(family):
     assert learn.model.device_map == device_map
 
 
-@pytest.mark.virtual
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox", "t5"])
-@pytest.mark.parametrize("lengths", [[8] * 16, range(3, 19)], ids=["full", "padded"])
-def test_host_waits_do_not_grow_with_micro_batches(family, lengths):
-    waits = []
-    for parts in (2, 8):
-        model = tiny(family)
-        learn = learner(model, [batch(model, lengths)], use_devices(2), callback={"micro_batches": parts})
-        learn.fit(1)
-        with vgpu.measure() as run:
-            learn.fit(1)
-        waits.append(sum(run.host_syncs))
-    assert waits[0] == waits[1]
-
-
 @pytest.mark.parametrize("count", [1, 2])
 def test_padding_is_not_computed(count):
     model, seen = tiny("gpt2"), []

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/model/hf_internals.ipynb #75583ca5
+# %% ../../nbs/model/hf_internals.ipynb #7b3e64c0
 LINEAR_TYPES = (nn.Linear, Conv1D)
 IGNORED = -100  # The label of a position without a target.
 ONE_PASS = {"use_cache": False, "return_dict": True}  # The arguments of a call that is no step of a generation
@@ -69,6 +69,11 @@ def image_token_id(core: Any) -> int | None:
     return getattr(core.config, "image_token_id", None)
 
 
+def is_reversible(block: nn.Module) -> bool:
+    """Whether a block has a backward pass of its own, which the model calls in place of autograd's."""
+    return hasattr(block, "backward_pass")
+
+
 def block_class_names(core: Any) -> set[str]:
     return set(core._no_split_modules or ())
 
@@ -76,6 +81,11 @@ def block_class_names(core: Any) -> set[str]:
 def decoder_mask(core: Any, decoder_ids: Tensor) -> Tensor | None:
     """The mask that the model would make for its decoder if it were given labels."""
     return (decoder_ids != core.config.pad_token_id).long() if core.config.model_type == "encoder-decoder" else None
+
+
+def asks_about_missing_decoder_mask(core: Any) -> bool:
+    """Whether the decoder, given no mask, makes one of ones on its device and then asks about it, as BART's does."""
+    return hasattr(core, "final_logits_bias")
 
 
 def decoder_inputs(core: Any, labels: Tensor) -> Tensor:
@@ -87,10 +97,11 @@ def decoder_inputs(core: Any, labels: Tensor) -> Tensor:
     shifted[:, 0] = core.config.decoder_start_token_id
     return shifted.masked_fill(shifted == IGNORED, core.config.pad_token_id)
 
-# %% ../../nbs/model/hf_internals.ipynb #302ab64a
+# %% ../../nbs/model/hf_internals.ipynb #40d7b112
 def max_positions(core: Any) -> int | None:
     """The longest row that the model was made for. T5 and others with relative positions have no limit."""
-    return getattr(core.config.get_text_config(), "max_position_embeddings", None)
+    limit: int | None = getattr(core.config.get_text_config(), "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
 
 
 def rotary_follows_length(core: Any) -> bool:
@@ -103,7 +114,7 @@ def position_limit(core: Any) -> int | None:
     """The longest row that the model can run at all: rotary positions go on, and learned ones end."""
     return None if hasattr(core.config.get_text_config(), "rope_parameters") else max_positions(core)
 
-# %% ../../nbs/model/hf_internals.ipynb #4eae478e
+# %% ../../nbs/model/hf_internals.ipynb #79b7c6b6
 def use_dense_experts(core: Any) -> None:
     """Route a mixture of experts in the way whose shapes do not depend on the data, and leave out its loss."""
     for module in core.modules():
@@ -111,6 +122,11 @@ def use_dense_experts(core: Any) -> None:
             module.config.output_router_logits = False
     if getattr(core.config, "_experts_implementation", None) is not None:
         core.config._experts_implementation = "grouped_mm"
+
+
+def loops_over_experts(core: Any) -> bool:
+    """Whether a mixture of experts asks the device which experts were chosen, although it has a way that does not."""
+    return getattr(core.config, "_experts_implementation", None) == "eager" and bool(router_modules(core))
 
 
 def attention_name(core: Any) -> str:
