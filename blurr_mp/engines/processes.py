@@ -12,7 +12,7 @@ from typing import TypeVar
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/engines/processes.ipynb #0a8da73b
+# %% ../../nbs/engines/processes.ipynb #669f41d5
 _T = TypeVar("_T")
 
 
@@ -25,6 +25,9 @@ class Processes:
     def guarded(self) -> AbstractContextManager[None]:
         """Wraps work that all processes do together, so that one's failure ends the others."""
         return nullcontext()
+
+    def meet(self, purpose: str) -> None:
+        """Raise `ValueError` in every process unless all have come for `purpose`, such as "the end of training"."""
 
     def agree(self, value: _T) -> _T:
         """The main process's `value`."""

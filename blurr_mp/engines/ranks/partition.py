@@ -61,7 +61,7 @@ def share_parameters(
     by_param = {param: share(name, param) for name, param in core.named_parameters()}
     return {name: by_param[param] for name, param in core.named_parameters(remove_duplicate=False)}
 
-# %% ../../../nbs/engines/ranks/partition.ipynb #3192ed61
+# %% ../../../nbs/engines/ranks/partition.ipynb #f1a7a2ed
 class Partition:
     """This rank's place in the layout, its groups, and its share of each parameter."""
 
@@ -109,6 +109,7 @@ class Partition:
     def take(self, module: nn.Module, prefix: str, dtypes: Mapping[str, torch.dtype]) -> None:
         """Cut down those parameters of `module` that are still whole. All ranks must call it together."""
         device = self.world.device
+        self.world.meet(f"the spreading of {prefix or 'the model'}")  # The first rank may be reading a slow disk.
         for any_name, param in module.named_parameters(prefix):
             name = self.shares[any_name].first_name
             if name in self._taken:

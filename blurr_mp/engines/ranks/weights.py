@@ -45,7 +45,7 @@ class ReplicatedWeights(Weights):
     def write_whole(self, held: Mapping[Hashable, Held], scratch: Path | None, write: Write) -> None:
         self.world.on_first(partial(super().write_whole, held, scratch, write))
 
-# %% ../../../nbs/engines/ranks/weights.ipynb #e561a573
+# %% ../../../nbs/engines/ranks/weights.ipynb #8ff33cf6
 class _Entry(NamedTuple):
     name: str  # Of the weight
     dtype: torch.dtype | None  # Of a value that is divided like its weight
@@ -106,6 +106,7 @@ class PartitionedWeights(Weights):
         """The whole of `value` on the first rank, and None elsewhere."""
         world, position, share = self.world, self.partition.position, self.partition.shares[name]
         sender = self.layout.rank_at(Position(pp=share.pp_ranks[0]))
+        world.meet(f"the saving of {name}")
         if position.pp == share.pp_ranks[0] and (self.layout.shard or position.dp == 0):
             value = value.detach().to(world.device)
             if isinstance(value, DTensor):
