@@ -52,8 +52,8 @@ class TensorGroup:
         pieces[self.rank] = tensor
         return torch.cat(pieces, -1)[..., :total].contiguous()
 
-# %% ../../nbs/step/tensor_split.ipynb #d5ec27ad
-def _vocabulary_modules(core: Any, structure: Structure, ranks: int) -> list[nn.Module]:
+# %% ../../nbs/step/tensor_split.ipynb #acc735fd
+def vocabulary_modules(core: Any, structure: Structure, ranks: int) -> list[nn.Module]:
     """The embeddings and the head, if they can be cut. Adapted ones stay whole."""
     embedding, head = core.get_input_embeddings(), core.get_output_embeddings()
     head_is_last = head is core.get_submodule(structure.units[-1].name)
@@ -72,15 +72,16 @@ class VocabularySplit:
 
     def __init__(self, core: Any, structure: Structure, group: TensorGroup) -> None:
         self.group = group
-        self.modules = _vocabulary_modules(core, structure, group.size)
+        self.modules = vocabulary_modules(core, structure, group.size)
         self.total = len(core.get_input_embeddings().weight) if self.modules else 0
         per_rank = ceil(self.total / group.size)
         self.tokens = range(per_rank * group.rank, min(per_rank * (group.rank + 1), self.total))
+        self.joins = False  # Whether the head returns the whole vocabulary's logits
 
     @property
     def shard(self) -> VocabShard | None:
-        """This rank's part of the head, if the head is cut."""
-        if not any(isinstance(module, nn.Linear) for module in self.modules):
+        """This rank's part of the head, if its output is only a part."""
+        if self.joins or not any(isinstance(module, nn.Linear) for module in self.modules):
             return None
         join = partial(self.group.join, total=self.total)
         return VocabShard(self.tokens.start, self.total, self.group.size, self.group.stack, join)
@@ -104,7 +105,8 @@ class VocabularySplit:
         return self.group.leave(forward(ids.masked_fill(foreign, 0)).masked_fill(foreign[..., None], 0))
 
     def _project(self, forward: Forward, hidden: Tensor) -> Tensor:
-        return forward(self.group.enter(hidden))
+        logits = forward(self.group.enter(hidden))
+        return self.group.join(logits, self.total) if self.joins else logits
 
 # %% ../../nbs/step/tensor_split.ipynb #0f55e54a
 def _product(layer: Any, inputs: Tensor, *, with_bias: bool) -> Tensor:

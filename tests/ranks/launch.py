@@ -1,6 +1,8 @@
 """Start ranks on loopback, with or without `torchrun`."""
 
+import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -34,14 +36,18 @@ def torchrun(ranks, *arguments, port=None):
     ]
 
 
-def start_ranks(ranks, folder, *arguments):
-    """Ranks without a launcher, which would end the others as soon as one fails."""
-    shared = environment() | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
-    command = [sys.executable, *map(str, arguments)]
-    options = {"cwd": folder, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return [
-        subprocess.Popen(command, env=shared | {"RANK": str(r), "LOCAL_RANK": str(r)}, **options) for r in range(ranks)
-    ]
+def run_ranks(ranks, folder, *arguments, timeout):
+    """Each rank's status and output. There is no launcher, which would end the others as soon as one fails."""
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    command = [sys.executable, HERE / "forked.py", str(ranks), *arguments]
+    options = {"cwd": folder, "env": environment() | address, "stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(command, **options) as parent:
+        try:
+            statuses = json.loads(parent.communicate(timeout=timeout)[0])
+        except BaseException:
+            os.killpg(parent.pid, signal.SIGKILL)
+            raise
+    return statuses, [Path(folder, f"rank{rank}.log").read_text() for rank in range(ranks)]
 
 
 def outputs(processes, timeout):

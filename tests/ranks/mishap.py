@@ -1,4 +1,4 @@
-"""Train on several ranks until the last one meets with the mishap named on the command line."""
+"""Train on several ranks until the last one meets with the mishap on the command line, or the first one stops."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import torch
 from oracle import learner
 from zoo import batches, tiny
 
@@ -39,10 +40,19 @@ def strike(*_):
     raise KeyError("a row without a label")
 
 
-if rank == last:
+def stop(*_, **__):
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+if rank == 0 and mishap == "stop":
+    model.transformer.h[0].mlp.register_forward_hook(stop)
+if rank == 0 and mishap == "stop_in_save":
+    torch.save = stop
+if rank == last and not mishap.startswith("stop"):
     model.transformer.h[3].mlp.register_forward_hook(strike)
 try:
     learn.fit(1)
+    learn.save("later")
 except KeyError:
     if mishap != "swallow":
         raise

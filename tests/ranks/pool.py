@@ -96,11 +96,16 @@ class Pool:
 
 def work(connection, kind, rank, size, port):
     """The life of a rank. It answers each call with a traceback, or with None."""
+    import torch
     import torch.distributed as dist
 
     settings = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": size, "RANK": rank, "LOCAL_RANK": rank}
     os.environ.update({name: str(value) for name, value in settings.items()})
-    dist.init_process_group(BACKENDS[kind])
+    device = None
+    if kind == "vgpu":
+        device = torch.device(kind, rank)
+        torch.accelerator.set_device_index(rank)
+    dist.init_process_group(BACKENDS[kind], device_id=device)
     while True:
         folder, call = connection.recv()
         os.chdir(folder)
@@ -110,6 +115,9 @@ def work(connection, kind, rank, size, port):
         try:
             function, arguments = pickle.loads(call)
             function(**arguments)
+            if kind == "vgpu":
+                unwaited = sys.modules["vgpu.distributed"].unwaited
+                assert not unwaited, f"Nobody has waited for {len(unwaited)} collectives."
         except BaseException:  # What `pytest.raises` raises is no `Exception`.
             connection.send(traceback.format_exc())
         else:

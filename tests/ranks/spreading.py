@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager
+from functools import cache
 from math import prod
 from unittest import mock
 
@@ -19,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from zoo import batches, tiny
 
 from blurr_mp.all import LMLoss, hf_splitter
+from blurr_mp.learner.events import keep_recorder_local
 
 # Left to itself, the planner would neither cut a tiny model's batches nor interleave or overlap them.
 DP = {"dp": 2, "shard": False, "micro_batches": 2}
@@ -81,10 +83,15 @@ def local(tensor):
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+@cache
+def _hosts():
+    return dist.new_group(backend="gloo")
+
+
 def everyones(value):
     """Each rank's `value`."""
     values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, _hosts())
     return values
 
 
@@ -137,6 +144,7 @@ def assert_like_stock_fastai(
         DataLoaders(data, data), Unwrapped(whole), stock_loss, splitter=hf_splitter, cbs=stock_cbs, **options
     )
     stock.remove_cb(ProgressCallback)
+    keep_recorder_local(stock)  # It would average its loss, which is on the CPU, over the ranks' devices.
     learn = spread(model, data, layout, cbs=cbs, loss_func=loss_func, **options)
     for each in (learn, stock):
         with each.no_logging():

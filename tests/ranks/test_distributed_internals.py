@@ -35,7 +35,7 @@ def one_rank():
 
 
 def raised(work):
-    with pytest.raises(RuntimeError) as caught:
+    with pytest.raises((RuntimeError, ValueError)) as caught:
         work()
     return caught.value
 
@@ -64,6 +64,28 @@ def test_store_wording_for_a_key_that_never_comes():
     error = raised(lambda: dist.HashStore().wait(["absent"], MOMENT))
     assert is_communication_error(error), error
     assert is_timeout(error), error
+
+
+@pytest.mark.parametrize(
+    ("message", "is_echo"),
+    [
+        ("NCCL error in: NCCLUtils.cpp:77, unhandled cuda error\nFailed to CUDA calloc 536870912 bytes", False),
+        ("NCCL error in: ProcessGroupNCCL.cpp:1287, invalid usage\nDuplicate GPU detected", False),
+        ("NCCL error: internal error\nException raised from checkTimeout at ProcessGroupNCCL.cpp:632", False),
+        ("NCCL error: remote process exited or there was a network error", True),
+        ("NCCL communicator was aborted on rank 0.", True),
+        ("Watchdog caught collective operation timeout", True),
+    ],
+)
+def test_nccl_wording(message, is_echo):
+    """These cannot be provoked without a GPU, so they are modelled on the messages in public bug reports."""
+    assert is_communication_error(dist.DistBackendError(message)) == is_echo
+
+
+def test_a_wrong_call_of_gloo_is_no_echo(two_ranks):
+    error = raised(lambda: two_ranks[0].allreduce([torch.ones(1), torch.ones(2)]).wait())
+    assert not is_communication_error(error), error
+    assert not is_communication_error(RuntimeError("The backend gloo does not support this."))
 
 
 class FailingStage(nn.Module):

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from launch import HERE, environment, outputs, start_ranks, torchrun
+from launch import HERE, environment, run_ranks, torchrun
 from oracle import learner
 from zoo import batches, tiny
 
@@ -17,12 +17,21 @@ from zoo import batches, tiny
     ],
 )
 def test_the_others_end_while_the_culprit_lives(tmp_path, mishap, ranks, layout, message):
-    processes = start_ranks(ranks, tmp_path, HERE / "mishap.py", mishap, json.dumps(layout))
-    *others, culprit = outputs(processes, timeout=240)
+    statuses, (*others, culprit) = run_ranks(ranks, tmp_path, HERE / "mishap.py", mishap, json.dumps(layout), timeout=240)
     assert "outlived the others" in culprit
     assert all(f"RuntimeError: {message}" in text for text in others), others
-    assert all(process.returncode == 1 for process in processes[:-1])
+    assert statuses[:-1] == [1] * (ranks - 1)
     learner(tiny("gpt2"), batches(tiny("gpt2")), path=tmp_path).load("last")
+
+
+@pytest.mark.parametrize("mishap", ["stop", "stop_in_save"])
+def test_the_others_give_up_on_a_stopped_first_rank(tmp_path, mishap):
+    """Without a launcher the store lives in that rank, and stops with it."""
+    layout = {"dp": 3, "shard": False, "timeout": 10}
+    statuses, (_, *others) = run_ranks(3, tmp_path, HERE / "mishap.py", mishap, json.dumps(layout), timeout=240)
+    assert statuses == ["stopped", 1, 1], others
+    message = "RuntimeError: Rank 0 stalled: it did not answer within the timeout of 10 seconds."
+    assert all(message in text for text in others), others
 
 
 def test_a_killed_rank_is_named_under_torchrun(tmp_path):

@@ -37,7 +37,7 @@ def test_bf16(family, layout):
     data, before, dtypes = batches(model), weights(model), set()
     steps, trained = plain_run(model, data, loss=autocast_loss)
     for module in model.modules():
-        if type(module).__name__ in ("Linear", "Conv1D") and module is not model.lm_head:
+        if type(module).__name__ in ("GPT2MLP", "T5DenseActDense"):
             module.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
     learn = spread(model, data, layout, cbs=[StepLosses]).to_bf16()
     learn.fit(1)

@@ -20,7 +20,7 @@ from ...model.torch_internals import local_part
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/engines/ranks/gradients.ipynb #5c3b615b
+# %% ../../../nbs/engines/ranks/gradients.ipynb #c7657160
 class Gradients:
     """The exchanges that complete one rank's gradients."""
 
@@ -47,6 +47,12 @@ class Gradients:
             yield
         if steps:
             self._sum()
+
+    def complete(self, bucket_bytes: float) -> None:
+        """Exchange what earlier batches have left, if that has not been done."""
+        if not self._are_summed:
+            with self.exchanging(0, fused_head=None, bucket_bytes=bucket_bytes, steps=True):
+                pass
 
     def _averaging(
         self, micro_batches: int, fused_head: str | None, bucket_bytes: float

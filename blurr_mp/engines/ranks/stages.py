@@ -73,7 +73,7 @@ def padded_to(vector: Tensor, numel: int) -> Tensor:
     """`vector` with zeros appended, up to `numel` elements."""
     return vector if len(vector) == numel else F.pad(vector, (0, numel - len(vector)))
 
-# %% ../../../nbs/engines/ranks/stages.ipynb #9535cf15
+# %% ../../../nbs/engines/ranks/stages.ipynb #0d911a98
 class _EndOfStage(Exception):
     """The model has reached the next stage's first unit."""
 
@@ -89,6 +89,7 @@ class _Call:
     sizes: Sizes
     device: torch.device
     received: Crossing
+    blocks_to_come: list[str]  # By name, the next one last
     produced: Crossing = field(default_factory=dict)
 
 
@@ -98,11 +99,11 @@ def _replaced(module: nn.Module, forward: Callable[..., object]) -> Iterator[Non
     with overriding(module, forward), without_forward_hooks(module):
         yield
 
-# %% ../../../nbs/engines/ranks/stages.ipynb #e260b9d6
+# %% ../../../nbs/engines/ranks/stages.ipynb #37f06bc8
 class Stage:
     """The units at `positions`, which are consecutive, on a rank that has `1 / tp` of the attention heads."""
 
-    def __init__(self, core: Any, structure: Structure, positions: Sequence[int], tp: int) -> None:
+    def __init__(self, core: Any, structure: Structure, positions: Sequence[int], tp: int, shard: bool = False) -> None:
         self.core = core
         self.structure = structure
         self.tp = tp
@@ -110,6 +111,7 @@ class Stage:
         self.end = positions[-1] + 1
         self.is_first = self.start == 0
         self.is_last = self.end == len(structure.units)
+        self._needs_every_block = shard or not (self.is_first and self.is_last)
         self._calls: dict[greenlet, _Call] = {}
 
     def numel(self, position: int, sizes: Sizes) -> int:
@@ -130,10 +132,35 @@ class Stage:
     def cut_out(self) -> Iterator[None]:
         """While this lasts, the model's `forward` runs this stage alone."""
         with ExitStack() as undo:
+            if self._needs_every_block:
+                self._watch_for_skips(undo)
             self._replace_earlier_units(undo)
             if not self.is_last:
                 self._stop_at_the_end(undo)
             yield
+
+    def _watch_for_skips(self, undo: ExitStack) -> None:
+        """Check off this stage's blocks, and refuse a call that gets beyond the unit at which it should end."""
+        units = self.structure.units
+        reachable = {unit.name for unit in units[: self.end + 1]}
+        for unit in units[self.start :]:
+            if unit.block is not None or unit.name not in reachable:
+                check = partial(self._check_off, unit.name)
+                undo.callback(self.core.get_submodule(unit.name).register_forward_pre_hook(check, prepend=True).remove)
+
+    def _check_off(self, name: str, *_: object) -> None:
+        to_come = self._call.blocks_to_come
+        if not to_come or to_come[-1] != name:
+            self._refuse_skipping()
+        to_come.pop()
+
+    def _refuse_skipping(self) -> NoReturn:
+        to_come = self._call.blocks_to_come
+        skipped = to_come[-1] if to_come else self.structure.units[min(self.end, len(self.structure.units) - 1)].name
+        raise ValueError(
+            f"{type(self.core).__name__} did not call {skipped} in its turn. With shard=True or pp above 1, every "
+            "block must run once for every batch. Turn off what skips blocks, or set shard=False and pp=1."
+        )
 
     def _replace_earlier_units(self, undo: ExitStack) -> None:
         """Stand in for the units whose weights are on other ranks. One without weights, like a rotary table, runs."""
@@ -143,7 +170,9 @@ class Stage:
             module = self.core.get_submodule(unit.name)
             has_weights = next(module.parameters(), None) is not None
             if has_weights and unit.name not in own:
-                stand_in = partial(self._zeros, unit.output) if unit.block is None else self._received
+                stand_in = (
+                    partial(self._zeros, unit.output) if unit.block is None else partial(self._received, unit.name)
+                )
                 undo.enter_context(_replaced(module, stand_in))
 
     def _stop_at_the_end(self, undo: ExitStack) -> None:
@@ -165,8 +194,9 @@ class Stage:
     def _keep_memory(self, module: nn.Module, args: object, output: Sequence[Tensor]) -> None:
         self._call.produced["memory"] = output[0]
 
-    def _received(self, *args: object, **kwargs: object) -> object:
+    def _received(self, name: str, /, *args: object, **kwargs: object) -> object:
         """The `forward` of an earlier block."""
+        self._check_off(name)
         return self._call.received["hidden"]
 
     def _zeros(self, traced_output: object, *args: object, **kwargs: object) -> object:
@@ -179,17 +209,29 @@ class Stage:
 
         return map_tensors(zeros_for, traced_output)
 
+    def _blocks_to_come(self) -> list[str]:
+        """The blocks that a call must reach, the last first. A decoder's stage is given the encoder's output."""
+        units = self.structure.units[: self.end] if self._needs_every_block else ()
+        first_stack = self.structure.units[self.start].stack
+        return [unit.name for unit in reversed(units) if unit.block is not None and unit.stack >= first_stack]
+
     def __call__(self, inputs: dict[str, Any], sizes: Sizes, received: Tensor) -> Tensor:
         """The logits from the last stage, and from any other the vector for the next. Call it within `cut_out`."""
         incoming = _traced_crossing(self.structure, self.start)
-        call = _Call(sizes, received.device, _unflatten(received, incoming, self._shapes(incoming, sizes)))
+        crossing = _unflatten(received, incoming, self._shapes(incoming, sizes))
+        call = _Call(sizes, received.device, crossing, self._blocks_to_come())
         inputs = inputs | {"use_cache": False, "return_dict": True}
         if "memory" in call.received:  # Given this, the model skips its encoder.
             inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=call.received["memory"])
         self._calls[getcurrent()] = call
         try:
+            logits = None
             with suppress(_EndOfStage):
-                return logits_of(self.core(**inputs))
+                logits = logits_of(self.core(**inputs))
+            if call.blocks_to_come:
+                self._refuse_skipping()
         finally:
             del self._calls[getcurrent()]
+        if logits is not None:
+            return logits
         return _flatten(_traced_crossing(self.structure, self.end), call.received | call.produced)
