@@ -27,7 +27,7 @@ def test_the_batch_is_on_each_ranks_own_device(layout):
     learn = spread(model, batches(model), layout, cbs=[Callback(before_batch=note, after_batch=note)])
     learn.fit(1)
     assert seen == {torch.device("vgpu", dist.get_rank())}
-    assert {tensor.device.type for tensor in learn.get_preds()} == {"cpu"}
+    assert {tensor.device.type for tensor in learn.get_preds(dl=batches(model))} == {"cpu"}
 
 
 @pytest.mark.on_ranks

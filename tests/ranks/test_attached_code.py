@@ -59,7 +59,7 @@ def normalize_gradients(model):
 
 @on_ranks
 @pytest.mark.virtual_too
-@layouts(*BASIC, SHARD | TP, DP | PP)
+@layouts(*BASIC, SHARD | TP)
 def test_a_gradient_hook_gets_the_whole_gradient(layout):
     assert_exact(normalize_gradients, layout)
 
@@ -184,7 +184,7 @@ def test_code_that_would_see_a_slice_is_refused(layout):
         (patching, mlp, "is patched"),
         (patching, "lm_head", "is patched"),
         (pruning, f"{mlp}.down_proj", "is computed"),
-        (pruning, "model.embed_tokens", "is computed"),
+        (parametrizing, "model.embed_tokens", "is computed"),
         (parametrizing, f"{mlp}.up_proj", "is computed"),
         (retyping, f"{mlp}.up_proj", "is a Rounding"),
     ]

@@ -29,13 +29,13 @@ def small(family="gpt2", **changes):
 @layouts(DP, PP)
 def test_other_numbers_of_batches_are_refused_before_the_first_step(layout):
     model, rank = small(), dist.get_rank()
-    data, before = batches(model), weights(model)
+    data = batches(model)
     learn = spread(model, data[:1] * (5 + 2 * rank), layout, valid=data[: 2 * rank])
     with pytest.raises(ValueError, match=r"Rank 0 is at the start of 5 training .* Rank 1 is at the start of 7"):
         learn.fit(1)
     with pytest.raises(ValueError, match=r"start of 0 validation batches .* start of 2 validation"):
         learn.validate()
-    assert_same(whole_weights(learn), before, rtol=0, atol=0)
+    assert_weights(learn, small(), rtol=0, atol=0)
 
 
 class Stream:
@@ -190,7 +190,10 @@ def test_no_rank_runs_ahead_of_the_one_that_writes(layout):
     Path("written").touch()
     learn.fit(1)
     mapped, gather = saving._mapped, saving.DTensor.full_tensor
-    with mock.patch.object(saving, "_mapped", write_slowly), mock.patch.object(saving.DTensor, "full_tensor", note_gather):
+    with (
+        mock.patch.object(saving, "_mapped", write_slowly),
+        mock.patch.object(saving.DTensor, "full_tensor", note_gather),
+    ):
         learn.save("slow", with_opt=False)
     assert written == list(range(len(list(model.parameters()))))
 

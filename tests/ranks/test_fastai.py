@@ -37,6 +37,7 @@ def test_freezing_then_unfreezing(layout):
 
 
 @layouts(*BASIC, SHARD | TP, DP | PP)
+@pytest.mark.virtual_too
 def test_accumulating_and_clipping(layout):
     assert_like_stock_fastai(layout, cbs=[GradientAccumulation(12), GradientClip(0.1)])
 
@@ -60,6 +61,7 @@ def test_a_step_that_is_put_off(layout):
 
 
 @layouts(*BASIC)
+@pytest.mark.virtual_too
 def test_a_loss_and_a_callback_that_couple_rows(layout):
     class Penalty(Callback):
         def after_loss(self):
@@ -89,7 +91,14 @@ def test_an_optimizer(opt_func, layout):
     assert_like_stock_fastai(layout, family="llama", opt_func=opt_func, atol=2e-4)
 
 
+@pytest.mark.virtual
+@layouts(TP)
+def test_lamb_under_nccls_rules(layout):
+    assert_like_stock_fastai(layout, family="llama", opt_func=Lamb, atol=2e-4)
+
+
 @layouts(SHARD | {"offload_optimizer": True})
+@pytest.mark.virtual_too
 def test_an_offloaded_optimizer(layout):
     assert_like_stock_fastai(layout, family="llama", opt_func=FusedAdamW, atol=2e-4)
 

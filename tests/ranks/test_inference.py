@@ -33,6 +33,7 @@ def test_a_pipeline_refuses_to_generate(family, layout):
 
 
 @layouts(SHARD, PP, TP)
+@pytest.mark.virtual_too
 def test_the_spread_model_is_used_again(layout):
     model = tiny("t5")
     data = batches(model)

@@ -12,6 +12,16 @@ from blurr_mp.all import TokenAccuracy, TokenPerplexity
 
 pytestmark = pytest.mark.on_ranks
 MAIN = ("gpt2", "t5", "llama", "gpt_neox")
+TWO_AXES = [
+    DP | PP,
+    SHARD | PP,
+    DP | TP,
+    SHARD | TP,
+    PP | OVERLAP,
+    DP | INTERLEAVED,
+    SHARD | INTERLEAVED,
+    SHARD | OVERLAP,
+]
 
 
 def assert_matches(model, layout):
@@ -41,10 +51,16 @@ def test_one_axis(family, layout):
     assert_matches(tiny(family), layout)
 
 
-@layouts(DP | PP, SHARD | PP, DP | TP, SHARD | TP, PP | OVERLAP, DP | INTERLEAVED, SHARD | INTERLEAVED, SHARD | OVERLAP)
+@layouts(*TWO_AXES)
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_two_axes(family, layout):
     assert_matches(tiny(family), layout)
+
+
+@pytest.mark.virtual
+@layouts(*BASIC, OVERLAP, INTERLEAVED, *TWO_AXES)
+def test_every_layout_under_nccls_rules(layout):
+    assert_matches(tiny("gpt2" if "dp" in layout else "t5"), layout)
 
 
 @layouts(PP | {"pp": 3}, PP | {"pp": 4}, SHARD | {"dp": 3})
@@ -76,6 +92,7 @@ def test_a_classifier(layout):
 
 
 @layouts(SHARD, PP, OVERLAP)
+@pytest.mark.virtual_too
 def test_checkpointing(layout):
     assert_matches(tiny("llama"), layout | {"checkpointing": True})
 

@@ -17,7 +17,9 @@ from zoo import batches, tiny
     ],
 )
 def test_the_others_end_while_the_culprit_lives(tmp_path, mishap, ranks, layout, message):
-    statuses, (*others, culprit) = run_ranks(ranks, tmp_path, HERE / "mishap.py", mishap, json.dumps(layout), timeout=240)
+    statuses, (*others, culprit) = run_ranks(
+        ranks, tmp_path, HERE / "mishap.py", mishap, json.dumps(layout), timeout=240
+    )
     assert "outlived the others" in culprit
     assert all(f"RuntimeError: {message}" in text for text in others), others
     assert statuses[:-1] == [1] * (ranks - 1)

@@ -22,6 +22,16 @@ def die_on_the_last():
         os._exit(7)
 
 
+def leave_a_sum_unwaited():
+    dist.all_reduce(torch.ones(1, device="vgpu"), async_op=True)
+
+
+@pytest.mark.virtual
+def test_unwaited_work_fails_a_test(pool):
+    with pytest.raises(pytest.fail.Exception, match="Nobody has waited for 1 collectives"):
+        pool.run(2, leave_a_sum_unwaited)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [

@@ -48,6 +48,7 @@ def test_bf16(family, layout):
 
 
 @layouts(*BASIC)
+@pytest.mark.virtual_too
 def test_an_overflow_on_one_rank_skips_the_step_on_all(layout):
     def poison(cb):
         if cb.iter == 0 and dist.get_rank() == 1:

@@ -127,7 +127,7 @@ def _warm_up(group: ProcessGroup, device: torch.device, *, between_neighbours: b
             work.wait()
     torch.accelerator.synchronize(device)
 
-# %% ../../../nbs/engines/ranks/world.ipynb #8b7fa900
+# %% ../../../nbs/engines/ranks/world.ipynb #c3484c7c
 T = TypeVar("T")
 _TIME_TO_JOIN = timedelta(minutes=10)
 _TIME_TO_WRITE = timedelta(hours=2)
@@ -174,7 +174,8 @@ class World:
 
     def mesh(self, group: Any) -> DeviceMesh:
         """A result of `group` as the one-dimensional mesh that FSDP and DTensor ask for."""
-        return DeviceMesh.from_group(group, self.device.type)
+        # DTensor's caches take meshes of the same ranks and names for one, and would bring back a group that is closed.
+        return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=(f"group {group.group_name}",))
 
     def meet(self, purpose: str, numbers: Sequence[int] = ()) -> list[int]:
         """Check that all ranks have come for `purpose`, and return the largest of each of their `numbers`."""
