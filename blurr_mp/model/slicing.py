@@ -74,7 +74,7 @@ def layer_styles(core: PreTrainedModel, structure: Structure) -> dict[str, str]:
                     styles[f"{block.name}.{name}"] = style
     return styles
 
-# %% ../../nbs/model/slicing.ipynb #b4e7bc2e
+# %% ../../nbs/model/slicing.ipynb #71daab41
 def base_layer(module: nn.Module) -> Any:
     """The layer within an adapter's wrapper, or `module` itself: an `nn.Linear`, a `Conv1D` or an `nn.Embedding`."""
     return getattr(module, "base_layer", module)
@@ -92,10 +92,10 @@ def packs(style: str) -> int:
 
 def tensor_sizes(core: PreTrainedModel, structure: Structure) -> list[int]:
     """Every `tp` that gives each rank whole heads and equally many columns."""
-    config = core.config.get_text_config()
+    styles, config = layer_styles(core, structure), core.config.get_text_config()
     n_heads = config.num_attention_heads
     counts = {n_heads, getattr(config, "num_key_value_heads", None) or n_heads}
-    for name, style in layer_styles(core, structure).items():
+    for name, style in styles.items():
         if style.startswith(("column", "packed")):
             layer = base_layer(core.get_submodule(name))
             counts.add(layer.weight.shape[output_dim(layer)] // packs(style))

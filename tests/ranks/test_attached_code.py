@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
-from fastai.callback import hook  # noqa: F401
+from fastai.callback import hook
 from fastai.callback.training import GradientAccumulation
 from oracle import assert_same, plain_loss, plain_run, weights
 from spreading import BASIC, DP, OVERLAP, PP, SHARD, TP, assert_weights, everyones, layouts, spread

@@ -9,11 +9,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from fastai.callback import fp16  # noqa: F401
+from fastai.callback import fp16
 from fastai.callback.core import Callback, CancelBatchException, CancelFitException, CancelStepException
 from fastai.callback.training import GradientAccumulation, GradientClip
 from oracle import assert_same, plain_run, weights
-from spreading import DP, PP, SHARD, TP, assert_weights, everyones, layouts, spread, whole_weights
+from spreading import DP, PP, SHARD, TP, assert_weights, everyones, layouts, spread
 from zoo import batches, tiny
 
 from blurr_mp.engines.ranks import weights as saving

@@ -56,7 +56,7 @@ def _shows_logits_to_user(core: Any) -> bool:
     is_stock = type(core).forward.__module__.startswith("transformers.") and not is_patched(core)
     return not is_stock or is_watched(core) or (head is not None and is_watched(head))
 
-# %% ../../../nbs/engines/ranks/spread.ipynb #f0fe937e
+# %% ../../../nbs/engines/ranks/spread.ipynb #e59a3ee8
 class SpreadModel:
     """This rank's part of the model, and the means to run it."""
 
@@ -165,6 +165,9 @@ class SpreadModel:
 
     def run_alone(self, micro_batches: Sequence[Pieces], scoring: Scoring) -> None:
         """The same passes without any communication. They take the same memory, and their numbers mean nothing."""
+        self._check_limits()
+        if self.partition.split is not None:
+            self.partition.split.vocabulary.joins = _shows_logits_to_user(self.core)
         with self.hooks.held_back(), ExitStack() as stack:
             for party in (self.partition.tensor_group, self.sharding):
                 if party is not None:
