@@ -52,7 +52,7 @@ class TensorGroup:
         pieces[self.rank] = tensor
         return torch.cat(pieces, -1)[..., :total].contiguous()
 
-# %% ../../nbs/step/tensor_split.ipynb #acc735fd
+# %% ../../nbs/step/tensor_split.ipynb #815641ba
 def vocabulary_modules(core: Any, structure: Structure, ranks: int) -> list[nn.Module]:
     """The embeddings and the head, if they can be cut. Adapted ones stay whole."""
     embedding, head = core.get_input_embeddings(), core.get_output_embeddings()
@@ -63,7 +63,8 @@ def vocabulary_modules(core: Any, structure: Structure, ranks: int) -> list[nn.M
     size = len(embedding.weight)
     if ceil(size / ranks) * (ranks - 1) >= size:  # The last rank would get nothing.
         return []
-    embeddings = [m for m in core.modules() if isinstance(m, nn.Embedding) and m.weight is embedding.weight]
+    tables = [module for module in core.modules() if isinstance(module, nn.Embedding)]
+    embeddings = [table for table in tables if table is embedding or table.weight is embedding.weight]
     return [*embeddings] if head is None else [*embeddings, head]
 
 
