@@ -54,8 +54,8 @@ class Machine:
 
     @contextmanager
     def measure(self) -> Iterator[None]:
-        """Add what happens inside to `steps`."""
-        with vgpu.measure(full_size.HARDWARE) as run:
+        """Add what happens inside to `steps`. Backward runs on autograd's own threads, as on CUDA."""
+        with vgpu.measure(full_size.HARDWARE, autograd_threads=True) as run:
             yield
         peaks = [peak - held for peak, held in zip(run.peak_bytes, self.held, strict=True)]
         self.steps.append(Step(run.makespan, mean(run.busy_share), peaks))

@@ -116,7 +116,7 @@ class _FusedAttention(torch.autograd.Function):
         grads = [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
         return *grads, bias.new_empty(bias.shape) if ctx.needs_input_grad[3] else None, None
 
-# %% ../../nbs/model/dry_run.ipynb #aeba1136
+# %% ../../nbs/model/dry_run.ipynb #2a98d542
 _CAST_DOWN = {"linear", "addmm", "matmul", "__matmul__", "mm", "bmm", "baddbmm", "einsum", "conv1d"}
 _CAST_UP = {"layer_norm", "rms_norm", "softmax", "log_softmax", "pow", "__pow__", "rsqrt", "exp", "cross_entropy"}
 
@@ -128,7 +128,6 @@ class LikeAnAccelerator(TorchFunctionMode):
         super().__init__()
         self.autocast = autocast
         self.book_attention = book_attention
-        self.cast_weights: dict[int, Tensor] = {}  # Autocast casts each trainable weight once a step.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -136,7 +135,7 @@ class LikeAnAccelerator(TorchFunctionMode):
         attends = func is F.scaled_dot_product_attention
         if self.autocast and (attends or name in _CAST_DOWN or name in _CAST_UP):
             dtype = torch.float32 if name in _CAST_UP else self.autocast
-            args, kwargs = map_tensors(lambda tensor: self._cast(tensor, dtype), (args, kwargs))
+            args, kwargs = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
         if attends:
             return self._attend(*args, **kwargs)
         if func is F.dropout and kwargs["training"] and kwargs["p"] > 0:
@@ -144,15 +143,6 @@ class LikeAnAccelerator(TorchFunctionMode):
         if is_grouped_product(func):  # Its own shape function knows only bf16.
             return args[0] @ args[1][0]
         return func(*args, **kwargs)
-
-    def _cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        if not tensor.is_floating_point() or tensor.dtype == dtype:
-            return tensor
-        if not (isinstance(tensor, nn.Parameter) and tensor.requires_grad):
-            return tensor.to(dtype)
-        if id(tensor) not in self.cast_weights:
-            self.cast_weights[id(tensor)] = tensor.to(dtype)
-        return self.cast_weights[id(tensor)]
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **__: Any) -> Any:
         if attn_mask is not None and attn_mask.dtype == torch.bool:

@@ -59,7 +59,7 @@ def without_torch_function() -> Any:
     """A context in which tensor subclasses act as plain tensors."""
     return torch._C.DisableTorchFunctionSubclass()
 
-# %% ../../nbs/model/torch_internals.ipynb #1c4c1143
+# %% ../../nbs/model/torch_internals.ipynb #4082e395
 def next_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
@@ -71,6 +71,12 @@ def node_number(node: Any) -> int:
 def set_node_number(tensor: Tensor, number: int) -> None:
     node: Any = tensor.grad_fn
     node._set_sequence_nr(number)
+
+
+def run_when_ready(tensor: Tensor) -> None:
+    """Put the node that made `tensor`, if there is one, ahead of all but those that add to a weight's gradient."""
+    if tensor.grad_fn is not None:
+        set_node_number(tensor, 2**63 - 1)
 
 # %% ../../nbs/model/torch_internals.ipynb #03cf9459
 def hook_tables(module: nn.Module) -> Iterator[OrderedDict[int, Any]]:

@@ -132,7 +132,7 @@ class _UnitWatcher:
         for cost, storage in self._outputs:
             cost.output_saved = storage() is not None
 
-# %% ../../../nbs/planning/costs/tracing.ipynb #0e5a95e9
+# %% ../../../nbs/planning/costs/tracing.ipynb #8303383e
 def _kept_for_oldest(deferred: DeferredGradients) -> int:
     factors = [factor for gradient in deferred.queue[0].gradients for factor in (gradient.left, gradient.right)]
     storages = {id(factor.untyped_storage()): factor.untyped_storage() for factor in factors}
@@ -183,7 +183,7 @@ class _Trace:
             self.watcher.begin_forward(loss, [output])
             root = scoring.finish(batch, output, staged, setup.head).root
             del output
-            self.watcher.note_saved([*self.accelerator.cast_weights.values(), *self.deferred.cast_weights.values()])
+            self.watcher.note_saved([*setup.casts.copies.values(), *self.deferred.cast_weights.values()])
             self.ledger.begin(loss, loss.backward)
             if root is not None:
                 loss.has_backward = True
