@@ -17,6 +17,9 @@ JOBS = {
     "tp": Job(model="llama_8b", devices=4, gib=80, length=2048, options={"tp": 4}),
     "dp_pp": Job(model="gpt2_xl", devices=4, length=1024, options={"dp": 2, "pp": 2, "shard": False}),
     "pp_tp": Job(model="neox_13b", devices=4, gib=80, length=2048, options={"pp": 2, "tp": 2}),
+    "sharded_tight": Job(model="llama_8b", devices=4, gib=44, length=2048, options={"dp": 4, "shard": True}),
+    "sharded_pp": Job(model="gpt2_xl", devices=4, gib=16, length=1024, options={"dp": 2, "pp": 2, "shard": True}),
+    "pp_lora": Job(model="llama_8b", lora=True, devices=4, gib=12, length=2048, options={"pp": 4, "interleave": 1}),
 }
 
 

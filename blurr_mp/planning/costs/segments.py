@@ -14,7 +14,7 @@ from .ledger import UnitCost
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/planning/costs/segments.ipynb #f32618f2
+# %% ../../../nbs/planning/costs/segments.ipynb #0218a27b
 class DeferredWork(NamedTuple):
     """One block's deferred weight gradients."""
 
@@ -38,6 +38,7 @@ class Segment:
     held: int = 0  # From the end of a micro-batch's forward pass to its backward pass
     lingering: int = 0  # From there to the end of the model's forward pass
     handed: int = 0  # From there to the next segment's forward pass, where it has no backward pass
+    unsaved_output: int = 0  # The part of `held` that no node has saved
     forward_peak: int = 0  # Above the level before the forward pass
     backward_peak: int = 0  # Above the level before the backward pass
     first_backward_peak: int = 0  # The same for the first micro-batch, which makes the gradients
@@ -49,6 +50,7 @@ class Segment:
     has_backward: bool = False
     deferred: list[DeferredWork] = field(default_factory=list)
     rows: int = 0  # Of the micro-batch that these costs are for
+    units: Sequence[UnitInSegment] = field(default=(), repr=False)  # That it was made of
 
     @property
     def seconds(self) -> float:
@@ -60,10 +62,16 @@ class Segment:
 
     def with_rows(self, rows: int) -> Segment:
         """For a smaller micro-batch: what it holds shrinks in proportion, and its passing peaks are taken to stay."""
-        names = "received", "returned", "held", "lingering", "handed", "forward_peak"
+        names = "received", "returned", "held", "lingering", "handed", "unsaved_output", "forward_peak"
         shrunk: dict[str, Any] = {name: getattr(self, name) * rows // self.rows for name in names}
         deferred = [work._replace(held=work.held * rows // self.rows) for work in self.deferred]
         return replace(self, **shrunk, deferred=deferred, rows=rows)
+
+    def with_units(self, units: Sequence[UnitInSegment]) -> Segment:
+        """The same run of units, at other costs."""
+        changed = make_segment(self.stage, units, rows=self.rows, is_first=not self.received)
+        changed.make_gradients_in_forward(self.forward_gradients)
+        return changed
 
     def make_gradients_in_forward(self, n_bytes: int) -> None:
         """A fused loss makes the head's gradients before the backward pass begins."""
@@ -73,7 +81,7 @@ class Segment:
         self.gradients_at_peak = max(self.gradients_at_peak - early, 0)
         self.first_backward_peak = max(self.first_backward_peak - early, self.backward_peak)
 
-# %% ../../../nbs/planning/costs/segments.ipynb #95e1ec08
+# %% ../../../nbs/planning/costs/segments.ipynb #59b8d423
 def _add_forward(segment: Segment, costs: Sequence[UnitCost]) -> None:
     level = segment.received
     unsaved = 0  # The last unit's output, which lives until the next has read it
@@ -90,10 +98,11 @@ def _add_forward(segment: Segment, costs: Sequence[UnitCost]) -> None:
         segment.has_backward |= cost.has_backward
     if segment.has_backward:
         segment.held = level + unsaved
+        segment.unsaved_output = unsaved
     else:
         segment.handed = unsaved
 
-# %% ../../../nbs/planning/costs/segments.ipynb #4e38c1e6
+# %% ../../../nbs/planning/costs/segments.ipynb #af7005e5
 class UnitInSegment(NamedTuple):
     """A unit's traced cost, with what depends on its neighbours."""
 
@@ -135,7 +144,7 @@ def _add_backward(segment: Segment, units: Sequence[UnitInSegment]) -> None:
 
 def make_segment(stage: int, units: Sequence[UnitInSegment], *, rows: int, is_first: bool) -> Segment:
     """The costs of `units`, run one after the other on one device."""
-    segment = Segment(stage, rows=rows)
+    segment = Segment(stage, rows=rows, units=units)
     if not is_first:
         segment.received = units[0].cost.inputs
         segment.returned = units[0].cost.input_gradients
