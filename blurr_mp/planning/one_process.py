@@ -193,7 +193,7 @@ class _MapSearch:
         needs_a_block = 0 < run < last or (run == last and self._head_stage(now) != last)
         return 1 if needs_a_block else 0
 
-# %% ../../nbs/planning/one_process.ipynb #965007d2
+# %% ../../nbs/planning/one_process.ipynb #40f0d939
 class OneProcessSearch(Search):
     """Plans a pipeline that one thread drives."""
 
@@ -260,7 +260,7 @@ class OneProcessSearch(Search):
             checkpointed=self.every_block if choices.checkpointed is None else choices.checkpointed,
             policy=SchedulePolicy(in_flight=1),
         )
-        return self.changed(choices=leanest).best_with(offload=bool(choices.offload)).fits
+        return self.runs(self.changed(choices=leanest).best_with(offload=bool(choices.offload)))
 
     def advise(self) -> list[str]:
         return advise_one_process(self)
