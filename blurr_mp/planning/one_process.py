@@ -25,7 +25,7 @@ from .schedules.timeline import Action
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/planning/one_process.ipynb #6d02dfa5
+# %% ../../nbs/planning/one_process.ipynb #47a6d324
 @dataclass(frozen=True)
 class _Settings:
     """What the upper levels have decided."""
@@ -74,7 +74,10 @@ class _Judge:
 
     def _segments(self, checkpointed: frozenset[int]) -> list[Segment]:
         rows = self.job.micro_batch_rows(self.settings.micro_batches)
-        return self.costs.segments(self.stages, rows, checkpointed, self.settings.policy.defers)
+        # fastai's own backward pass comes after the step's casts have ended. One graph frees them as it goes.
+        only_the_graph = self.job.objective is None and self.settings.micro_batches == 1 and not checkpointed
+        defers = self.settings.policy.defers
+        return self.costs.segments(self.stages, rows, checkpointed, defers, keeps_casts=not only_the_graph)
 
     def _replay(self, actions: list[Action], segments: list[Segment]) -> list[Usage]:
         self.effort += len(actions) + 100

@@ -56,8 +56,19 @@ class MicroBatchTime(NamedTuple):
     def seconds(self, rows: int) -> float:
         return self.first_row + self.further_row * (rows - 1)
 
-# %% ../../../nbs/planning/costs/job_costs.ipynb #fea6fbe8
+# %% ../../../nbs/planning/costs/job_costs.ipynb #88fd271f
 _TRACES: LRUCache[tuple[object, ...], list[UnitCost]] = LRUCache(maxsize=512)
+
+
+def _fetched(costs: Sequence[UnitCost], run: list[int]) -> dict[int, int]:
+    """By position, what a unit reads from earlier segments that has not come yet, such as a second kind of mask."""
+    found = dict.fromkeys(run, 0)
+    present = costs[run[0]].arguments
+    for position in run[1:]:
+        if new := costs[position].arguments - present:
+            found[position] = sum(argument.n_bytes for argument in new if argument.made_at < run[0])
+            present |= new
+    return found
 
 
 class Costs:
@@ -106,9 +117,9 @@ class Costs:
                     filled = 0
         return found | {position: max(found.get(position, 0), filled)}
 
-    def units(self, rows: int, mode: BlockMode = BlockMode.PLAIN, sharded: bool = False) -> list[UnitCost]:
-        """By position, for a micro-batch of `rows`. Sharded weights are cast anew each time that they are gathered."""
-        keeps_casts = not sharded or self.job.precision.autocast is None
+    def units(self, rows: int, mode: BlockMode = BlockMode.PLAIN, keeps_casts: bool = True) -> list[UnitCost]:
+        """By position, for a micro-batch of `rows`. Unless the step `keeps_casts`, they go with its activations."""
+        keeps_casts = keeps_casts or self.job.precision.autocast is None
         if (rows, mode, keeps_casts) not in self._traces:
             job = replace(self.job.with_sizes(rows=rows), optimizer=OptimizerCost())  # A trace has no optimizer.
             job = replace(job, unfused_attention=job.unfused_attention or None)
@@ -177,27 +188,45 @@ class Costs:
         checkpointed: Collection[int] = (),
         defers: bool = False,
         *,
-        sharded: bool = False,
+        keeps_casts: bool = True,
     ) -> list[Segment]:
         """For a micro-batch of `rows`, given the stage of each position."""
-        costs = list(self.units(rows, BlockMode.DEFERRED if defers else BlockMode.PLAIN, sharded))
-        for block in checkpointed:
-            position = self.structure.block_positions[block]
-            costs[position] = self.units(rows, BlockMode.CHECKPOINTED, sharded)[position]
+        costs = self._mixed(stages, rows, checkpointed, BlockMode.DEFERRED if defers else BlockMode.PLAIN, keeps_casts)
         found: list[Segment] = []
         for stage, positions in groupby(range(len(stages)), key=stages.__getitem__):
             run = list(positions)
-            units = [self._in_segment(costs[position], position, run) for position in run]
+            fetched = _fetched(costs, run)
+            units = [self._in_segment(costs[at], at, run, fetched[at]) for at in run]
             found.append(make_segment(stage, units, rows=rows, is_first=not found))
         if self._fused_position is not None:
             found[-1].make_gradients_in_forward(self.gradients[self._fused_position])
         return found
 
+    def _mixed(
+        self, stages: Sequence[int], rows: int, checkpointed: Collection[int], mode: BlockMode, keeps_casts: bool
+    ) -> list[UnitCost]:
+        """By position, with some blocks checkpointed. Whether an output is kept is up to the unit that reads it."""
+        plain = self.units(rows, mode, keeps_casts)
+        if not checkpointed:
+            return plain
+        costs, recomputed = list(plain), self.units(rows, BlockMode.CHECKPOINTED, keeps_casts)
+        chosen = {self.structure.block_positions[block] for block in checkpointed}
+        is_read_by_checkpoint = False
+        for position in reversed(range(len(self.structure.units))):
+            is_read_by_checkpoint &= stages[position] == stages[position + 1]
+            if self.structure.units[position].block is None:
+                costs[position] = recomputed[position] if is_read_by_checkpoint else plain[position]
+                continue
+            cost = recomputed[position] if position in chosen else plain[position]
+            costs[position] = cost.with_output(saved=is_read_by_checkpoint or plain[position].output_saved)
+            is_read_by_checkpoint = position in chosen
+        return costs
+
     @cached_property
     def _fused_position(self) -> int | None:
         return len(self.structure.units) - 1 if self.job.fuses and self.structure.fusable_head else None
 
-    def _in_segment(self, cost: UnitCost, position: int, run: list[int]) -> UnitInSegment:
+    def _in_segment(self, cost: UnitCost, position: int, run: list[int], fetched: int) -> UnitInSegment:
         overcount = waiting = 0
         for weight in self._tied:
             users = [user for user in weight.users if user != self._fused_position]
@@ -205,4 +234,4 @@ class Costs:
                 overcount += weight.gradient_bytes
             if any(run[0] <= user <= position for user in users) and any(position < user <= run[-1] for user in users):
                 waiting += weight.gradient_bytes
-        return UnitInSegment(cost, self.gradients[position], overcount, waiting)
+        return UnitInSegment(cost, self.gradients[position], overcount, waiting, fetched)

@@ -19,7 +19,7 @@ from ...step.cutting import RowLength, cut_rows
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/planning/costs/memory.ipynb #18a6da94
+# %% ../../../nbs/planning/costs/memory.ipynb #1ec91071
 @dataclass(frozen=True)
 class Usage:
     """A device's bytes at its peak."""
@@ -28,13 +28,13 @@ class Usage:
     gradients: int
     optimizer: int
     activations: int  # Of the micro-batches in flight
-    temporaries: int  # Of the loss, one block or the optimizer's step, and autocast's copies of the weights
+    temporaries: int  # Of the loss, one block or the optimizer's step, and copies of the weights
 
     @property
     def total(self) -> int:
         return self.weights + self.gradients + self.optimizer + self.activations + self.temporaries
 
-# %% ../../../nbs/planning/costs/memory.ipynb #f336edc0
+# %% ../../../nbs/planning/costs/memory.ipynb #98aaa42a
 def at_optimizer_step(resident: Resident, job: Job, offload: bool) -> Usage:
     optimizer = job.optimizer
     temporaries = optimizer.temporaries * resident.largest
@@ -53,19 +53,20 @@ class DeviceBytes:
 
     def __init__(self, resident: Resident, job: Job, offload: bool) -> None:
         self.peak = at_optimizer_step(resident, job, offload)
+        self.all_gradients = resident.gradients
         self.gradients = resident.gradients if job.optimizer.keeps_gradients else 0
         self.activations = 0
-        self.casts = 0
+        self.copies = 0  # Of weights: cast or gathered
         self.deferred: deque[tuple[DeferredWork, int]] = deque()  # Each with its micro-batch
         self._highest = self.peak.total
 
     def reach(self, above: int, new_gradients: int = 0) -> None:
         """Note a passing rise by `above`, of which `new_gradients` will stay."""
         weights, state = self.peak.weights, self.peak.optimizer
-        total = weights + state + self.gradients + self.activations + self.casts + above
+        total = weights + state + self.gradients + self.activations + self.copies + above
         if total > self._highest:
             # Where gradients have taken the place of activations, the rise is less than their size.
-            passing = self.activations + self.casts + above - new_gradients
+            passing = self.activations + self.copies + above - new_gradients
             activations = min(self.activations, passing)
             self.peak = Usage(weights, self.gradients + new_gradients, state, activations, passing - activations)
             self._highest = total
@@ -97,7 +98,7 @@ def segments_by_micro_batch(segments: Sequence[Segment], job: Job, count: int) -
     by_rows = {rows: [segment.with_rows(rows) for segment in segments] for rows in set(sizes)}
     return [by_rows[rows] for rows in sizes]
 
-# %% ../../../nbs/planning/costs/memory.ipynb #5c002349
+# %% ../../../nbs/planning/costs/memory.ipynb #cb22e127
 class _Replay:
     def __init__(self, devices: list[DeviceBytes], job: Job, count: int, logits: int) -> None:
         self.devices, self.job, self.count, self.logits = devices, job, count, logits
@@ -120,11 +121,9 @@ class _Replay:
         segment = segments[index]
         device = self.devices[segment.stage]
         if micro_batch == 0:
-            device.casts += segment.casts
-        if self._makes_gradients(micro_batch):
-            device.gradients += segment.forward_gradients
+            device.copies += segment.casts
         device.activations += segment.held - segment.received
-        device.reach(max(segment.forward_peak - segment.held, 0))
+        device.reach(segment.forward_peak - segment.held)
         device.activations += segment.lingering
         if index > 0:
             self.devices[segments[index - 1].stage].activations -= segments[index - 1].handed
@@ -133,8 +132,20 @@ class _Replay:
             return
         for earlier in segments:  # The model's `forward` has returned.
             self.devices[earlier.stage].activations -= earlier.lingering
+        if self._makes_gradients(micro_batch):
+            device.gradients += segment.forward_gradients
+        device.reach(max(segment.loss_peak - segment.held, 0))
         if self.job.keeps_logits:
+            if self.job.objective is None and micro_batch == self.count - 1:
+                self._end_of_casts(segments)
             self._keep_logits(device, is_last=micro_batch == self.count - 1)
+
+    def _end_of_casts(self, segments: Sequence[Segment]) -> None:
+        """A loss on the whole batch comes after the step's casts have ended. Recomputed blocks then make their own."""
+        for stage, device in enumerate(self.devices):
+            units = (unit for segment in segments if segment.stage == stage for unit in segment.units)
+            casts = [unit.cost.casts for unit in units if unit.cost.is_recomputed]
+            device.copies -= sum(casts) - max(casts, default=0)
 
     def _keep_logits(self, device: DeviceBytes, is_last: bool) -> None:
         if self.job.objective is not None:

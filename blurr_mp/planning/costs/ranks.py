@@ -18,7 +18,7 @@ from ..layout import Layout
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/planning/costs/ranks.ipynb #a9b59b9c
+# %% ../../../nbs/planning/costs/ranks.ipynb #5c64a9db
 class RankCosts:
     """The costs of one layout, with one division of the blocks and one number of micro-batches."""
 
@@ -36,7 +36,7 @@ class RankCosts:
 
     def segments(self, checkpointed: Collection[int]) -> list[Segment]:
         """One for each stage."""
-        return self.costs.segments(self.stages, self.rows, checkpointed, sharded=self.layout.shard)
+        return self.costs.segments(self.stages, self.rows, checkpointed, keeps_casts=not self.layout.shard)
 
     def usage(self, segments: Sequence[Segment], rank: int, *, offload: bool, bucket_bytes: int) -> Usage:
         """The peak of a pipeline rank: in its busiest pass, or at the optimizer's step."""

@@ -14,7 +14,7 @@ from .ledger import UnitCost
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/planning/costs/segments.ipynb #0218a27b
+# %% ../../../nbs/planning/costs/segments.ipynb #fc0262ea
 class DeferredWork(NamedTuple):
     """One block's deferred weight gradients."""
 
@@ -40,6 +40,7 @@ class Segment:
     handed: int = 0  # From there to the next segment's forward pass, where it has no backward pass
     unsaved_output: int = 0  # The part of `held` that no node has saved
     forward_peak: int = 0  # Above the level before the forward pass
+    loss_peak: int = 0  # The same for the loss, by when nothing lingers
     backward_peak: int = 0  # Above the level before the backward pass
     first_backward_peak: int = 0  # The same for the first micro-batch, which makes the gradients
     gradients_at_peak: int = 0  # Those made before that peak
@@ -62,7 +63,7 @@ class Segment:
 
     def with_rows(self, rows: int) -> Segment:
         """For a smaller micro-batch: what it holds shrinks in proportion, and its passing peaks are taken to stay."""
-        names = "received", "returned", "held", "lingering", "handed", "unsaved_output", "forward_peak"
+        names = "received", "returned", "held", "lingering", "handed", "unsaved_output", "forward_peak", "loss_peak"
         shrunk: dict[str, Any] = {name: getattr(self, name) * rows // self.rows for name in names}
         deferred = [work._replace(held=work.held * rows // self.rows) for work in self.deferred]
         return replace(self, **shrunk, deferred=deferred, rows=rows)
@@ -81,15 +82,19 @@ class Segment:
         self.gradients_at_peak = max(self.gradients_at_peak - early, 0)
         self.first_backward_peak = max(self.first_backward_peak - early, self.backward_peak)
 
-# %% ../../../nbs/planning/costs/segments.ipynb #59b8d423
-def _add_forward(segment: Segment, costs: Sequence[UnitCost]) -> None:
-    level = segment.received
+# %% ../../../nbs/planning/costs/segments.ipynb #18e7d324
+def _add_forward(segment: Segment, costs: Sequence[UnitCost], fetched: int) -> None:
+    level = segment.received + fetched
     unsaved = 0  # The last unit's output, which lives until the next has read it
     for cost in costs:
-        start = level + max(unsaved, segment.lingering)  # The one may be the other.
-        segment.forward_peak = max(segment.forward_peak, start + cost.forward.peak - cost.casts)
+        if cost.is_loss:
+            segment.loss_peak = level + unsaved + cost.forward.peak
+        else:
+            start = level + max(unsaved, segment.lingering)  # The one may be the other.
+            segment.forward_peak = max(segment.forward_peak, start + cost.forward.peak - cost.casts)
         level += cost.saved
-        unsaved = cost.unsaved_output
+        if not cost.returns_input:
+            unsaved = cost.unsaved_output
         segment.lingering += cost.lingering
         segment.forward_seconds += cost.forward.seconds
         segment.forward_launches += cost.forward.launches
@@ -102,7 +107,7 @@ def _add_forward(segment: Segment, costs: Sequence[UnitCost]) -> None:
     else:
         segment.handed = unsaved
 
-# %% ../../../nbs/planning/costs/segments.ipynb #af7005e5
+# %% ../../../nbs/planning/costs/segments.ipynb #28eb1639
 class UnitInSegment(NamedTuple):
     """A unit's traced cost, with what depends on its neighbours."""
 
@@ -112,6 +117,7 @@ class UnitInSegment(NamedTuple):
     tied_overcount: int = 0
     # Within one segment, autograd keeps a tied weight's later gradient until its first user's is made.
     tied_waiting: int = 0
+    fetched: int = 0  # Arguments from an earlier segment that no unit before it in this one has read
 
 
 def _add_backward(segment: Segment, units: Sequence[UnitInSegment]) -> None:
@@ -148,6 +154,6 @@ def make_segment(stage: int, units: Sequence[UnitInSegment], *, rows: int, is_fi
     if not is_first:
         segment.received = units[0].cost.inputs
         segment.returned = units[0].cost.input_gradients
-    _add_forward(segment, [unit.cost for unit in units])
+    _add_forward(segment, [unit.cost for unit in units], sum(unit.fetched for unit in units))
     _add_backward(segment, units)
     return segment
