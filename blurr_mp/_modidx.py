@@ -2301,6 +2301,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'blurr_mp/planning/costs/ranks.py'),
                                                'blurr_mp.planning.costs.ranks.RankCosts.__init__': ( 'planning/costs/ranks.html#rankcosts.__init__',
                                                                                                      'blurr_mp/planning/costs/ranks.py'),
+                                               'blurr_mp.planning.costs.ranks.RankCosts._with_loss_in_halves': ( 'planning/costs/ranks.html#rankcosts._with_loss_in_halves',
+                                                                                                                 'blurr_mp/planning/costs/ranks.py'),
                                                'blurr_mp.planning.costs.ranks.RankCosts.segments': ( 'planning/costs/ranks.html#rankcosts.segments',
                                                                                                      'blurr_mp/planning/costs/ranks.py'),
                                                'blurr_mp.planning.costs.ranks.RankCosts.usage': ( 'planning/costs/ranks.html#rankcosts.usage',

@@ -101,7 +101,10 @@ def _traffic(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     # An expanded tensor is larger than the memory behind it.
     return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in [*read, *outputs])
 
-# %% ../../../nbs/planning/costs/ledger.ipynb #0af8d21a
+# %% ../../../nbs/planning/costs/ledger.ipynb #bf492dea
+_COPY_INPUT = {"logsumexp"}  # These make a temporary of their input's size, out of any mode's sight.
+
+
 class Allocation(NamedTuple):
     n_bytes: int
     unit: UnitCost  # Which made it
@@ -135,20 +138,20 @@ class Ledger(TorchDispatchMode):
         outputs = [] if func.is_view else [tensor for tensor in tensors_in(result) if tensor.is_meta]
         if outputs:
             inputs = tensors_in(args)
-            self._allocate(outputs, inputs)
+            name = func.overloadpacket.__name__
+            self._allocate(outputs, inputs, workspace=allocated(inputs[0].nbytes) if name in _COPY_INPUT else 0)
             if not launches_no_kernel(func):
-                name = func.overloadpacket.__name__
                 self.book_kernel(_flops(name, args), _traffic(name, inputs, outputs), outputs[0].dtype)
         return result
 
-    def _allocate(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
+    def _allocate(self, outputs: list[Tensor], inputs: list[Tensor], workspace: int) -> None:
         for tensor in outputs:
             storage = tensor.untyped_storage()
             if id(storage) not in self.live and all(storage is not other.untyped_storage() for other in inputs):
                 self.live[id(storage)] = Allocation(allocated(storage.nbytes()), self.unit)
                 self.live_bytes += allocated(storage.nbytes())
                 weakref.finalize(storage, self._free, id(storage))
-        rise = self.live_bytes - self.current.start
+        rise = self.live_bytes + workspace - self.current.start
         self.current.peak = max(self.current.peak, rise)
         self.current.first_peak = max(self.current.first_peak, rise + self.current.new_gradients)
 

@@ -18,7 +18,7 @@ from ..layout import Layout
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/planning/costs/ranks.ipynb #5c64a9db
+# %% ../../../nbs/planning/costs/ranks.ipynb #f398c690
 class RankCosts:
     """The costs of one layout, with one division of the blocks and one number of micro-batches."""
 
@@ -38,8 +38,12 @@ class RankCosts:
         """One for each stage."""
         return self.costs.segments(self.stages, self.rows, checkpointed, keeps_casts=not self.layout.shard)
 
-    def usage(self, segments: Sequence[Segment], rank: int, *, offload: bool, bucket_bytes: int) -> Usage:
+    def usage(
+        self, segments: Sequence[Segment], rank: int, *, offload: bool, bucket_bytes: int, overlap: bool = False
+    ) -> Usage:
         """The peak of a pipeline rank: in its busiest pass, or at the optimizer's step."""
+        if overlap:
+            segments = [*segments[:-1], self._with_loss_in_halves(segments[-1])]
         layout, resident = self.layout, self.residents[rank]
         own_shard = replace(
             resident,
@@ -49,6 +53,13 @@ class RankCosts:
         )
         device = DeviceBytes(own_shard, self.costs.job, offload)
         return self._memories[rank].peak(segments[rank :: layout.pp], device, bucket_bytes)
+
+    def _with_loss_in_halves(self, last: Segment) -> Segment:
+        """Both halves of a micro-batch are held at once, but they take turns in the loss."""
+        *others, loss = last.units
+        half = self.costs.units(self.costs.job.micro_batch_rows(2 * self.micro_batches, self.layout.dp))[-1]
+        forward = replace(loss.cost.forward, peak=half.forward.peak + loss.cost.saved - half.saved)
+        return last.with_units([*others, loss._replace(cost=replace(loss.cost, forward=forward))])
 
 # %% ../../../nbs/planning/costs/ranks.ipynb #2acda3e0
 _NOT_HIDDEN = 0.2
