@@ -56,9 +56,10 @@ def test_in_generation_on_one_device(error):
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
-def test_it_is_put_back_after_ctrl_c():
+@pytest.mark.parametrize("verify", [True, False])
+def test_it_is_put_back_after_ctrl_c(verify):
     model = tiny("gpt2")
     seen = watching(model, KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
-        learner(model, [batch(model)], use_devices(2)).fit(1)
+        learner(model, [batch(model)], use_devices(2), callback={"verify": verify}).fit(1)
     assert seen[-1] == (1, 1) and current() == 0

@@ -23,7 +23,8 @@ from small_accuracy import MIB, SmallJob
 from virtual import train
 
 pytestmark = pytest.mark.virtual
-RECOMPUTED = {"checkpointing": True, "micro_batches": 4}
+HOLLOW = {"verify": False}  # Hollow tensors have no values to compare.
+RECOMPUTED = HOLLOW | {"checkpointing": True, "micro_batches": 4}
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -55,7 +56,7 @@ def test_each_weight_is_cast_once_a_step(checkpointing):
 
 @pytest.mark.parametrize(("family", "precision"), [("gpt2", "bf16"), ("llama", "fp32"), ("t5", "bf16")])
 def test_the_math_kernel_is_counted_where_a_device_takes_it(family, precision):
-    job = SmallJob(family, rows=4, length=256, precision=precision)
+    job = SmallJob(family, rows=4, length=256, precision=precision, options=HOLLOW)
     with vgpu.hollow():
         fused, _ = small_accuracy.compare(job, follows_plan=False)
         with sdpa_kernel(SDPBackend.MATH):
