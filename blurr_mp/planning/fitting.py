@@ -88,7 +88,7 @@ def fewest_checkpointed(
                 high[device] = middle[device]
     return first(high)
 
-# %% ../../nbs/planning/fitting.ipynb #8aadad09
+# %% ../../nbs/planning/fitting.ipynb #4576b51b
 def _attention_notes(costs: Costs) -> list[str]:
     if costs.job.unfused_attention:
         return ["The devices have no fused kernel for this attention, so it needs more memory than with one."]
@@ -120,9 +120,11 @@ class Search(ABC):
         remedies = []
         if shortage := self._host_shortage(best):
             if self.choices.offload:
+                is_replicated = best.layout.get("dp", 1) > 1 and not best.layout["shard"]
                 raise JobDoesNotFit(
                     f"The optimizer's state cannot be offloaded: it needs {shortage}. Leave offload_optimizer at "
-                    "'auto', free some host memory, or train fewer weights, as LoRA does."
+                    f"'auto', {'give shard=True, ' if is_replicated else ''}free some host memory, or train fewer "
+                    "weights, as LoRA does."
                 )
             if best.fits:
                 remedies.append(f"the optimizer's state offloaded, which needs {shortage}")

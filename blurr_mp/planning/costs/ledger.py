@@ -20,7 +20,7 @@ from ..speeds import Speeds
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/planning/costs/ledger.ipynb #50856f2e
+# %% ../../../nbs/planning/costs/ledger.ipynb #6e8a0e99
 def allocated(n_bytes: int) -> int:
     """Accelerators hand out memory in blocks of 512 bytes."""
     return ceil(n_bytes / 512) * 512
@@ -39,7 +39,7 @@ class Pass:
 
 
 class Argument(NamedTuple):
-    """A tensor that units are given beside the hidden states, such as a mask or an encoder's output."""
+    """A tensor that units are given beside the hidden states, such as a mask. It is equal in every trace."""
 
     made_at: int  # The position of the unit that was running when it was made
     first_read_at: int
