@@ -1,6 +1,7 @@
 """Each rank's planned peak against the one that its virtual device measures."""
 
 import gc
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from fastai.callback.core import Callback
 from spreading import DP, PP, SHARD, TP, layouts, spread
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn import attention
 from zoo import batch, tiny
 
 from blurr_mp.all import FusedAdamW
@@ -48,8 +49,7 @@ def test_the_peak_is_predicted(layout, checkpointing):
 
 @layouts(DP)
 def test_all_ranks_plan_for_the_math_kernel_if_one_takes_it(layout):
-    kernels = [SDPBackend.MATH] if dist.get_rank() == 1 else [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
-    with sdpa_kernel(kernels):
+    with attention.sdpa_kernel(attention.SDPBackend.MATH) if dist.get_rank() == 1 else nullcontext():
         planned, measured = planned_and_measured(layout)
     if dist.get_rank() == 1:
         assert planned == pytest.approx(measured, rel=0.05)
