@@ -25,7 +25,7 @@ from .schedules.timeline import Action
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/planning/one_process.ipynb #6d02dfa5
+# %% ../../nbs/planning/one_process.ipynb #47a6d324
 @dataclass(frozen=True)
 class _Settings:
     """What the upper levels have decided."""
@@ -74,7 +74,10 @@ class _Judge:
 
     def _segments(self, checkpointed: frozenset[int]) -> list[Segment]:
         rows = self.job.micro_batch_rows(self.settings.micro_batches)
-        return self.costs.segments(self.stages, rows, checkpointed, self.settings.policy.defers)
+        # fastai's own backward pass comes after the step's casts have ended. One graph frees them as it goes.
+        only_the_graph = self.job.objective is None and self.settings.micro_batches == 1 and not checkpointed
+        defers = self.settings.policy.defers
+        return self.costs.segments(self.stages, rows, checkpointed, defers, keeps_casts=not only_the_graph)
 
     def _replay(self, actions: list[Action], segments: list[Segment]) -> list[Usage]:
         self.effort += len(actions) + 100
@@ -193,7 +196,7 @@ class _MapSearch:
         needs_a_block = 0 < run < last or (run == last and self._head_stage(now) != last)
         return 1 if needs_a_block else 0
 
-# %% ../../nbs/planning/one_process.ipynb #965007d2
+# %% ../../nbs/planning/one_process.ipynb #40f0d939
 class OneProcessSearch(Search):
     """Plans a pipeline that one thread drives."""
 
@@ -260,7 +263,7 @@ class OneProcessSearch(Search):
             checkpointed=self.every_block if choices.checkpointed is None else choices.checkpointed,
             policy=SchedulePolicy(in_flight=1),
         )
-        return self.changed(choices=leanest).best_with(offload=bool(choices.offload)).fits
+        return self.runs(self.changed(choices=leanest).best_with(offload=bool(choices.offload)))
 
     def advise(self) -> list[str]:
         return advise_one_process(self)
