@@ -156,7 +156,7 @@ def make_parser() -> argparse.ArgumentParser:
         _add_shared(command)
     return parser
 
-# %% ../../nbs/cli/main.ipynb #0e67816e
+# %% ../../nbs/cli/main.ipynb #b9cd82a8
 def _check_data(given: str) -> None:
     path = Path(given).expanduser()
     if not path.is_file():
@@ -168,7 +168,9 @@ def _check_out(out: Path, overwrite: bool) -> None:
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ValueError(f"Cannot save to {out}: {nearest} is not a folder that you can write to. Give another --out.")
-    if out.exists() and any(out.iterdir()) and not overwrite:
+    # A new disk has a `lost+found`, and a save that was killed leaves its temporary folder.
+    taken = any(path.name != "lost+found" and not path.name.startswith(".partial-") for path in out.glob("*"))
+    if taken and not overwrite:
         raise ValueError(f"{out} already exists and is not empty. Give another --out, or add --overwrite.")
 
 
