@@ -10,6 +10,7 @@ website:
           - tutorials/entities.ipynb
       - section: Guides
         contents:
+          - guides/checking.ipynb
           - guides/device_maps.ipynb
           - guides/will_it_fit.ipynb
           - guides/several_processes.ipynb
@@ -27,6 +28,8 @@ website:
           - compat.ipynb
           - section: cli
             contents: cli/*.ipynb
+          - section: cli/checks
+            contents: cli/checks/*.ipynb
           - section: legacy
             contents: legacy/*.ipynb
           - section: local

@@ -2,9 +2,12 @@
 
 import json
 import re
+import resource
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -100,6 +103,33 @@ def test_a_model_folder_is_replaced_only_when_asked(run):
     assert Path("model/model.safetensors").read_bytes() != saved
 
 
+def test_a_model_that_transformers_would_not_save_is_saved(run, models):
+    shutil.copytree(models["gpt2"], "base")
+    Path("base/generation_config.json").write_text('{"temperature": 0.6}')
+    Path("disk/lost+found").mkdir(parents=True)
+    assert run("train --model base --data rows.csv --out disk")[0] == 0
+    assert hf.AutoModelForCausalLM.from_pretrained("disk").generation_config.temperature == 0.6
+    assert not list(Path("disk").glob(".partial-*"))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "stand_in", "cause"),
+    [
+        (shutil, "disk_usage", lambda _: SimpleNamespace(total=2**30, free=1000), "Make room"),
+        (resource, "getrlimit", lambda _: (1000, 1000), "ulimit -f"),
+        (Path, "write_bytes", lambda *_: Path("absent/file").open("w"), "Cannot write"),
+        (hf.PreTrainedTokenizerFast, "save_pretrained", lambda *_: json.dumps({1j}), "not JSON serializable"),
+    ],
+)
+def test_a_save_that_would_fail_is_found_before_training(run, monkeypatch, owner, name, stand_in, cause):
+    Path("model").mkdir()
+    Path("model/config.json").write_text("{}")
+    monkeypatch.setattr(Learner, "validate", raising(AssertionError("The run began.")))
+    monkeypatch.setattr(owner, name, stand_in)
+    assert_one_line(run("train --model {gpt2} --data rows.csv --out model --overwrite"), cause)
+    assert [path.name for path in Path("model").iterdir()] == ["config.json"]
+
+
 def assert_one_line(result, cause):
     status, _, err = result
     assert status != 0 and len(err.splitlines()) == 1 and cause in err, err
@@ -125,6 +155,9 @@ def assert_one_line(result, cause):
         ("train --model {gpt2} --data rows.csv --device-map 0,99", "not available"),
         ("train --model {gpt2} --data rows.csv --lr 1e30 --out model", "nothing was saved"),
         ("plan {gpt2} --devices lots --batch-size 4 --seq-len 8", "lots"),
+        ("plan {gpt2} --batch-size 4 --seq-len 8 --speeds absent.json", "cannot read that file"),
+        ("train --model {gpt2} --speeds rows.csv", "not a file of speeds"),
+        ("check --save-speeds rows.csv/speeds.json", "Cannot write"),
         ("plan {gpt2} --batch-size 4 --checkpointing maybe", "auto, on or off"),
     ],
 )

@@ -13,6 +13,7 @@ from formats import jobs
 from formats.names import pickled_names
 
 FOLDER = Path(__file__).with_name("formats")
+FIRST_WRITTEN_BY = {"learner_1.pkl": "0.1.0", "learner_3.pkl": "0.2.0"}
 # In 0.1.0 each of these methods of a `Learner` is pickled as `partial(dispatch, callback, learn, name)`, and `name`,
 # a method of the driver, is looked up when it is called.
 DISPATCHED = {
@@ -46,7 +47,7 @@ def test_a_listed_name_resolves(name):
 
 @pytest.mark.parametrize("file", sorted(FOLDER.rglob("*.pkl")), ids=lambda file: str(file.relative_to(FOLDER)))
 def test_every_name_in_a_kept_export_is_listed(file):
-    release = "0.1.0" if file.parent == FOLDER else file.parent.name
+    release = FIRST_WRITTEN_BY.get(file.name, file.parent.name)
     names = pickled_names(file)
     assert names
     assert names <= set(listed(release))

@@ -82,9 +82,9 @@ def _show_sample(run: Run) -> None:
         if line := run.task.sample_line(run.learn, ids, run.prompt):
             report(f"Sample: {line}")
 
-# %% ../../nbs/cli/train.ipynb #43a77d2c
+# %% ../../nbs/cli/train.ipynb #21d85702
 @contextmanager
-def _quiet_libraries() -> Iterator[None]:
+def quiet_libraries() -> Iterator[None]:
     """Leave standard error to errors, apart from progress bars on a terminal."""
     bars = sys.stderr.isatty() and os.environ.get("RANK", "0") == "0"
     with ExitStack() as stack:
@@ -96,11 +96,11 @@ def _quiet_libraries() -> Iterator[None]:
             hf.logging.disable_progress_bar()
         yield
 
-# %% ../../nbs/cli/train.ipynb #76f90d11
+# %% ../../nbs/cli/train.ipynb #77c0d3f4
 def train(args: Namespace) -> None:
     """Run `blurr-mp train`."""
     set_seed(args.seed)
-    with _quiet_libraries():
+    with quiet_libraries():
         run = set_up(args)
         learn = run.learn
         if args.out is not None:

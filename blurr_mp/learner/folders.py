@@ -17,9 +17,13 @@ from .files import make_ready, put_in_place
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/folders.ipynb #2778b59c
-_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
-_MODEL = re.compile(rf"{_WEIGHTS.pattern}|config\.json|generation_config\.json")
+# %% ../../nbs/learner/folders.ipynb #e353e376
+_SHARD = r"(-\d{5}-of-\d{5})?"
+_TENSORS = re.compile(rf"model{_SHARD}\.safetensors|pytorch_model{_SHARD}\.bin")
+_WEIGHTS = re.compile(rf"model{_SHARD}\.safetensors|model\.safetensors\.index\.json")  # Those that a save writes
+_MODEL = re.compile(
+    rf"{_TENSORS.pattern}|(model\.safetensors|pytorch_model\.bin)\.index\.json|(generation_)?config\.json"
+)
 _ADAPTER = re.compile(r"adapter_config\.json|adapter_model\.(safetensors|bin)")
 _TOKENIZER = re.compile(
     r"(tokenizer|special_tokens_map|added_tokens)\.json|chat_template\.jinja|additional_chat_templates"
@@ -38,7 +42,7 @@ def read_settings(file: Path) -> dict[str, Any]:
         return {}
     return content if isinstance(content, dict) else {}
 
-# %% ../../nbs/learner/folders.ipynb #08960737
+# %% ../../nbs/learner/folders.ipynb #a3d2e1b3
 def _may_be_the_base(made: Path, folder: Path) -> bool:
     bases = [read_settings(file).get("base_model_name_or_path") for file in made.rglob("adapter_config.json")]
     return any(not base or Path(base).resolve() == folder for base in bases)
@@ -49,12 +53,11 @@ def _in_the_way(made: Path, folder: Path) -> set[str]:
     names = _names(folder, _ADAPTER) - _names(made, _ADAPTER)
     if (made / "tokenizer_config.json").exists():
         names |= _names(folder, _TOKENIZER) - _names(made, _TOKENIZER)
-    if not any(made.glob("model*.safetensors")):  # It is an adapter.
-        holds_weights = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
-        if holds_weights and not _may_be_the_base(made, folder):
-            names |= _names(folder, _MODEL)
-        elif not holds_weights:
-            names |= _names(folder, _MODEL) - _names(made, _MODEL)
+    is_adapter = not _names(made, _TENSORS)
+    if is_adapter and not _names(folder, _TENSORS):  # A config without weights would pass for the base.
+        names |= _names(folder, _MODEL) - _names(made, _MODEL)
+    elif is_adapter and not _may_be_the_base(made, folder):
+        names |= _names(folder, _MODEL)
     config = folder / "config.json"
     if config.is_file() and (made / config.name).exists() and "model_type" not in read_settings(config):
         names.add(config.name)

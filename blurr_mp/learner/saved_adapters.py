@@ -58,7 +58,7 @@ def add_to_adapters(weights: Mapping[str, Tensor], made: Path) -> None:
         save_file(added | load_file(file), larger, metadata={"format": "pt"})
         larger.replace(file)
 
-# %% ../../nbs/learner/saved_adapters.ipynb #b6d60eba
+# %% ../../nbs/learner/saved_adapters.ipynb #5b8afe84
 BASE_FOLDER = "adapter_base"
 
 
@@ -68,7 +68,7 @@ def needs_own_base(hf_model: Any) -> bool:
     base = hf_model.active_peft_config.base_model_name_or_path
     if "Classification" not in type(core).__name__:
         return False
-    if not base or Path(base).name == BASE_FOLDER:  # A later save may replace such a copy.
+    if not base or Path(base).name == BASE_FOLDER or Path(base, BASE_FOLDER).exists():  # It is an earlier save's copy.
         return True
     try:
         theirs = type(core.config).from_pretrained(base, local_files_only=True)

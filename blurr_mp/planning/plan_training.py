@@ -86,7 +86,7 @@ def _as_trained(core: Any, lora_rank: int | None, precision: Precision) -> Any:
         promote(core, names)
     return core
 
-# %% ../../nbs/planning/plan_training.ipynb #45ccb5ca
+# %% ../../nbs/planning/plan_training.ipynb #6614ee9e
 def _hardware(core: Any, capacities: list[int] | None, headroom: float) -> Hardware:
     if capacities is not None:
         return Hardware(range(len(capacities)), capacities, headroom)
@@ -111,11 +111,10 @@ def _plan_one_process(costs: Costs, hardware: Hardware, choices: Choices, *, use
     return OneProcessSearch(costs, usable, choices).best()
 
 
-def _speeds(options: Options, tflops: float | None) -> Speeds:
-    speeds = Speeds(**options.speeds or {})
-    return speeds if tflops is None else replace(speeds, fp32_flops=tflops * 1e12, half_flops=tflops * 1e12)
+def _given_flops(tflops: float | None) -> dict[str, float]:
+    return {} if tflops is None else dict.fromkeys(("fp32_flops", "half_flops"), tflops * 1e12)
 
-# %% ../../nbs/planning/plan_training.ipynb #15062de1
+# %% ../../nbs/planning/plan_training.ipynb #287f9b46
 @takes_options
 def plan_training(
     model: Any,  # A name, a folder, a config file (GPT-NeoX's YAML too), a config or a model
@@ -148,7 +147,8 @@ def plan_training(
     core = _as_trained(source.core, lora_rank, policy)
     sizes = _batch_sizes(core, batch_size, source.seq_len if seq_len is None else seq_len, target_len)
     job = replace(Job.typical(core, read_structure(core), sizes), precision=policy, optimizer=optimizer_cost)
-    costs = Costs(core, job, _speeds(settings, tflops))
+    flops = _given_flops(tflops)
+    costs = Costs(core, job, Speeds(**dict(settings.speeds or {}) | flops))
 
     choices = Choices.from_options(settings, len(costs.structure.blocks))
     if nodes or choices.axes or choices.shard:
@@ -165,4 +165,4 @@ def plan_training(
         if tflops is None:
             rate = costs.speeds.flops((policy.autocast or torch.float32).itemsize)
             notes.append(f"A device was taken to sustain {rate / 1e12:.3g} TFLOP/s.")
-    return replace(plan, notes=notes, _options=settings)
+    return replace(plan, notes=notes, _options=settings, _speeds=costs.speeds, _given_rates=tuple(flops))

@@ -1,10 +1,12 @@
 """Files that releases wrote still open, and give what they gave then. `formats/make.py` writes a release's set."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import load_learner
 from formats import jobs
 from hardware import use_devices
@@ -13,6 +15,7 @@ from safetensors.torch import load_file
 from texts import TEXTS, text_learner
 from zoo import tiny
 
+from blurr_mp.all import plan_training
 from blurr_mp.learner import callback
 
 FOLDER = Path(__file__).parents[1] / "formats"
@@ -160,8 +163,22 @@ def test_checkpoint_format_1():
     assert_predicts(learn, "resumed")
 
 
-def test_export_format_1():
-    assert_predicts(load_learner(FOLDER / "learner_1.pkl"), "saved")
+def test_checkpoint_format_1_with_a_score_and_without_checksums():
+    shutil.copy(FOLDER / "checkpoint_1_best.pth", "model.pth")
+    learn = small_learner(seed=1)
+    learn.fit(2, 0, cbs=SaveModelCallback(), start_epoch=1)  # Its one epoch is no better, so the file is loaded.
+    assert_predicts(learn, "saved")
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_export_format(version):
+    assert_predicts(load_learner(FOLDER / f"learner_{version}.pkl"), "saved")
+
+
+def test_speeds_format_1():
+    plan = plan_training(tiny("llama"), "1GiB", batch_size=2, seq_len=4, speeds=FOLDER / "speeds_1.json")
+    rates = {"fp32_flops": 2e12, "half_flops": 3e13, "memory_bytes": 4e11, "link_bytes": 5e9, "launch_seconds": 6e-5}
+    assert plan.to_dict()["speeds"] == {"measured": rates, "given": {}, "assumed": {"network_bytes": 1e10}}
 
 
 def test_a_newer_export_is_refused(monkeypatch):

@@ -211,6 +211,18 @@ def test_a_lora_classifier_opens_with_its_labels(family, options):
     assert not Path("moved/replaced-1").exists()
 
 
+def test_a_lora_classifier_is_saved_twice_into_its_bases_folder():
+    small().save_pretrained("base")
+    before = contents("base")
+    model = with_lora(hf.AutoModelForSequenceClassification.from_pretrained("base", num_labels=3), task_type="SEQ_CLS")
+    learn = small_learner(model)
+    with pytest.warns(UserWarning, match="replaced-1"):
+        learn.save_pretrained("base")
+    learn.save_pretrained("base")
+    assert_same(logits(peft.AutoPeftModelForSequenceClassification.from_pretrained("base")), logits(model))
+    assert contents("base/replaced-1") == before
+
+
 def test_a_base_that_has_the_labels_is_not_copied():
     small(3).save_pretrained("base")
     model = with_lora(hf.AutoModelForSequenceClassification.from_pretrained("base"), task_type="SEQ_CLS")
@@ -350,6 +362,14 @@ def test_a_best_model_without_a_score_is_replaced_with_a_warning():
         learn.fit(2, cbs=SaveModelCallback(), start_epoch=1)
 
 
+def test_a_fit_without_a_best_epoch_loads_no_earlier_runs_model():
+    small_learner(small(seed=1)).save("model")
+    learn = small_learner(model := small())
+    with pytest.warns(UserWarning, match="no best model"):
+        learn.fit(1, float("nan"), cbs=SaveModelCallback())
+    assert model.lm_head.weight.isnan().all()
+
+
 class NoBatch(Callback):
     def before_batch(self):
         raise AssertionError("The fit began.")
@@ -406,6 +426,11 @@ def new_head(model):
     model.lm_head = nn.Linear(*model.lm_head.weight.shape[::-1], bias=False).to(model.lm_head.weight.device)
 
 
+def new_head_on_the_cpu(model):
+    new_head(model)
+    model.lm_head.cpu()
+
+
 def torch_adamw(params, lr):
     return OptimWrapper(params, torch.optim.AdamW, lr=lr, betas=(0.9, 0.99), eps=1e-5)
 
@@ -432,13 +457,14 @@ def plain_steps(model, data, change):
         ("llama", resized(500), Adam, False),
         ("llama", resized(500), torch_adamw, False),
         ("gpt2", new_head, FusedAdamW, False),
-        ("llama", new_head, torch_adamw, False),
+        ("llama", new_head_on_the_cpu, torch_adamw, False),
     ],
 )
 def test_training_goes_on_after_a_weight_changes(family, change, opt_func, offload):
     model = tiny(family, num_hidden_layers=2)
     expected = plain_steps(copy.deepcopy(model), batches(model)[0], change)
-    learn = small_learner(model, opt_func=opt_func, lr=0.01, wd=0, callback={"offload_optimizer": offload})
+    options = {"device_map": {0: [0], 1: [1]}, "callback": {"offload_optimizer": offload}}
+    learn = small_learner(model, opt_func=opt_func, lr=0.01, wd=0, **options)
     learn.fit(1)
     change(model)
     learn.fit(1)
