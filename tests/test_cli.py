@@ -117,7 +117,7 @@ def test_a_model_that_transformers_would_not_save_is_saved(run, models):
     [
         (shutil, "disk_usage", lambda _: SimpleNamespace(total=2**30, free=1000), "Make room"),
         (resource, "getrlimit", lambda _: (1000, 1000), "ulimit -f"),
-        (Path, "write_bytes", lambda *_: Path("absent/file").open("w"), "Cannot write"),
+        (Path, "write_bytes", lambda *_: Path("absent/file").touch(), "Cannot write"),
         (hf.PreTrainedTokenizerFast, "save_pretrained", lambda *_: json.dumps({1j}), "not JSON serializable"),
     ],
 )

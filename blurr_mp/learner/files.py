@@ -69,7 +69,7 @@ def replacing(path: Path) -> Iterator[Path]:
         make_ready({partial: path})
         put_in_place(partial, path)
 
-# %% ../../nbs/learner/files.ipynb #304615b9
+# %% ../../nbs/learner/files.ipynb #d776d979
 def free_bytes(folder: Path) -> float:
     """The room on the disk of `folder`. A network disk that reports no size is taken to have enough."""
     usage = shutil.disk_usage(nearest_existing(folder))
@@ -94,7 +94,7 @@ def _try_writing(path: Path) -> None:
 
 
 def check_can_save(path: Path, n_bytes: int, copies: int = 1) -> None:
-    """Refuse unless `path` can be written with `n_bytes`, on a disk with room for so many `copies`. It leaves nothing."""
+    """Refuse unless `path` can take `n_bytes`, on a disk with room for so many `copies`. It leaves nothing."""
     try:
         check_replaceable(path)
         _try_writing(path)

@@ -28,15 +28,20 @@ def _usable_devices() -> list[torch.device]:
         return [CPU]
     return [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
 
-# %% ../../nbs/model/devices.ipynb #6f9ffcdd
+# %% ../../nbs/model/devices.ipynb #1a194776
 _DRIVER_FAULTS = re.compile(
     r"too old|forward compatibility|unsupported display driver|not yet initialized|unknown error"
 )
 
 
+def _hiding_variable(kind: str) -> str:
+    """The environment variable that says which accelerators of this kind a process sees."""
+    return f"{kind}_visible_devices".upper()
+
+
 def _why_unusable(kind: str) -> str | None:
     """Why an accelerator of this kind cannot be used. None if the machine has none, or the user has hidden them."""
-    if os.environ.get(f"{kind.upper()}_VISIBLE_DEVICES") in ("", "-1"):
+    if os.environ.get(_hiding_variable(kind)) in ("", "-1"):
         return None
     reason = "PyTorch reports it as not available"
     try:
@@ -53,7 +58,7 @@ def visible_devices() -> list[torch.device]:
         raise ValueError(
             f"This machine has a {built_for.type} device that PyTorch cannot use: {reason}. Update the driver, or "
             "install a PyTorch that was built for it. To work on the CPU, give device_map=['cpu'], or set "
-            f"{built_for.type.upper()}_VISIBLE_DEVICES to an empty string."
+            f"{_hiding_variable(built_for.type)} to an empty string."
         )
     return devices
 

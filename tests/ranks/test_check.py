@@ -36,7 +36,9 @@ def test_sound_ranks_pass():
     status, out = check("--save-speeds", "speeds.json")
     assert status == 0, out
     if dist.get_rank() == 0:
-        assert all(f"ok       Training with {layout}:" in out for layout in ("dp=2", "dp=2, shard=True", "pp=2", "tp=2"))
+        assert all(
+            f"ok       Training with {layout}:" in out for layout in ("dp=2", "dp=2, shard=True", "pp=2", "tp=2")
+        )
         assert "link_bytes" in json.loads(Path("speeds.json").read_text())["speeds"]
     else:
         assert out == ""

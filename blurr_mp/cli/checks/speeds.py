@@ -75,7 +75,7 @@ def copy_rate(source: torch.device, target: torch.device) -> float:
     n_bytes, seconds = _timed(copy, 2**16, most, [source, target])
     return n_bytes / seconds
 
-# %% ../../../nbs/cli/checks/speeds.ipynb #44794df9
+# %% ../../../nbs/cli/checks/speeds.ipynb #8b272fc3
 class _KernelCounter(TorchDispatchMode):
     count = 0
 
@@ -93,7 +93,8 @@ def launch_seconds(device: torch.device) -> float:
         model(ids, labels=ids).loss.backward()
         model.zero_grad()
 
-    with _KernelCounter() as counter:  # type: ignore[no-untyped-call]
+    counter = _KernelCounter()  # type: ignore[no-untyped-call]
+    with counter:
         one_pass()
     return seconds_of(one_pass, [device]) / counter.count
 
