@@ -35,10 +35,21 @@ def pad_rows(rows: Sequence[Any], value: int) -> Tensor:
         line[: len(row)] = np.asarray(row)
     return torch.from_numpy(padded)
 
-# %% ../../nbs/data/tokens.ipynb #91cf94e5
+# %% ../../nbs/data/tokens.ipynb #3990941f
+def _check_characters(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"Character {error.start + 1:,} is a lone surrogate ({text[error.start]!a}), which is left where an emoji "
+            "was cut in half or a file was decoded wrongly. Remove it."
+        ) from None
+
+
 def as_text(value: object) -> str:
     """The text of a cell; empty if the cell is."""
     if isinstance(value, str):
+        _check_characters(value)
         return value
     if isinstance(value, bytes) or pd.api.types.is_list_like(value):
         raise ValueError(

@@ -74,7 +74,7 @@ def _as_table(items: Any, task: Task, columns: Sequence[str], labelled: bool) ->
             rows.append(dict(zip(columns, task.test_cells(item, labelled), strict=False)))
     return pd.DataFrame(rows, columns=None if rows else columns, dtype=object)
 
-# %% ../../nbs/tasks/loaders.ipynb #103acb1d
+# %% ../../nbs/tasks/loaders.ipynb #27e9d817
 class HFDataLoaders(DataLoaders):
     """Training and validation batches of tokenized text. Has `hf_tokenizer`, `task` and, for classes, `vocab`."""
 
@@ -166,7 +166,7 @@ class HFDataLoaders(DataLoaders):
         *args: Any,
         **kwargs: Any,
     ) -> Self:
-        """Read CSV, TSV, JSON Lines, Parquet or a format of the task's own, by the file's extension.
+        """Read CSV, TSV, JSON, Parquet, a workbook or a format of the task's own, by the extension, also compressed.
 
         The other arguments are those of `from_dataset`. A mistake raises a one-line `ValueError` that names the file.
         """

@@ -17,9 +17,11 @@ from ..columns import plain_name
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/data/readers/layout.ipynb #d85231c2
+# %% ../../../nbs/data/readers/layout.ipynb #4555f5ab
 DELIMITERS = "\t;,|"  # The rarer in prose, the earlier
+NO_DELIMITER = "\x1f"  # A character that no text holds, for a table of one column
 SAMPLE_CHARS = 100_000  # Examined for the layout; below the csv module's limit for one cell
+_USUAL_HEADERS = {"text", "label", "sentence", "review", "class", "category", "source", "target", "input", "output"}
 
 
 class Layout(NamedTuple):
@@ -75,10 +77,19 @@ def guess_layout(sample: str, delimiters: str) -> Layout:
             return Layout(delimiter, start, width)
     return Layout(delimiter, 0, width)
 
-# %% ../../../nbs/data/readers/layout.ipynb #9da263c4
-_USUAL_HEADERS = {"text", "label", "sentence", "review", "class", "category", "source", "target", "input", "output"}
+# %% ../../../nbs/data/readers/layout.ipynb #338318a2
+def is_prose(sample: str, layout: Layout) -> bool:
+    """Whether the delimiters of `layout` are only the punctuation of texts, one on each line."""
+    if layout.delimiter not in ",;":
+        return False
+    rows = [row for row in csv.reader(io.StringIO(sample), delimiter=layout.delimiter) if len(row) > 1]
+    if not rows or _USUAL_HEADERS.intersection(map(plain_name, rows[0])):
+        return False
+    last_cells = pd.Series([row[-1] for row in rows])
+    has_numbers = pd.to_numeric(last_cells, errors="coerce").notna().mean() > 0.5
+    return bool(last_cells.str.startswith(" ").mean() >= 0.5 and not has_numbers)
 
-
+# %% ../../../nbs/data/readers/layout.ipynb #f0b2ab08
 def _names_column(cell: str, below: pd.Series) -> bool:
     """Whether `cell` is a usual name, a word above numbers, or a lone value above a few repeated ones."""
     below = below[below != ""]
