@@ -25,8 +25,8 @@ def task_model(task, **changes):
 
 def text_learner(task, model=None, **kwargs):
     """A quiet `hf_learner` with 16 training rows and 8 for validation."""
-    label_col = "target" if task == "seq2seq" else "label"
-    dls = HFDataLoaders.from_df(FRAME, word_tokenizer(), task, label_col=label_col, valid_pct=0.34, bs=6, seed=0)
+    columns = {"label_col": "target"} if task == "seq2seq" else {}
+    dls = HFDataLoaders.from_df(FRAME, word_tokenizer(), task, valid_pct=0.34, bs=6, seed=0, **columns)
     learn = hf_learner(dls, model or task_model(task), **kwargs)
     learn.logger = lambda _: None
     if hasattr(learn, "progress"):

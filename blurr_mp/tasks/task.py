@@ -29,12 +29,12 @@ from ..data.tokens import as_text
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/tasks/task.ipynb #d4ab1484
+# %% ../../nbs/tasks/task.ipynb #a5d7194f
 class DefaultColumn(str):
     """A column's name that the caller did not give."""
 
 
-def _is_given(key: Key | None) -> TypeGuard[Key]:
+def is_given(key: Key | None) -> TypeGuard[Key]:
     return key is not None and not isinstance(key, DefaultColumn)
 
 # %% ../../nbs/tasks/task.ipynb #e5eab1f5
@@ -60,7 +60,7 @@ def fastai_prediction(learn: Learner, item: object, rm_type_tfms: object = None)
     """What fastai's own `predict` gives with `with_input=True`."""
     return tuple(type(learn).predict(learn, item, rm_type_tfms, with_input=True))
 
-# %% ../../nbs/tasks/task.ipynb #0b16be0a
+# %% ../../nbs/tasks/task.ipynb #15b6b369
 @dataclass
 class Task(RowFormat):
     """A kind of training: its rows, its model, its loss and metrics, and its answers."""
@@ -81,9 +81,9 @@ class Task(RowFormat):
     def column_keys(cls, text_col: Key | None, label_col: Key | None) -> list[Key]:
         """The columns to read: the input's, then the label's. None, too, stands for the default."""
         keys: list[Key] = list(cls.default_columns)
-        if _is_given(text_col):
+        if is_given(text_col):
             keys[0] = text_col
-        if _is_given(label_col) and len(keys) > cls.n_input_columns:
+        if is_given(label_col) and len(keys) > cls.n_input_columns:
             keys[-1] = label_col
         return keys
 
@@ -115,7 +115,7 @@ class Task(RowFormat):
 
     def dataset_attributes(self) -> dict[str, Any]:
         if not self.classes:
-            return {}
+            return {"loss_func": self.loss()}
         return {"vocab": CategoryMap(self.classes, sort=False), "c": len(self.classes), "loss_func": self.loss()}
 
     # Training and answering
@@ -130,7 +130,7 @@ class Task(RowFormat):
         return []
 
     def check_model(self, hf_model: nn.Module, loss: Loss) -> None:
-        """Raise `ValueError` if `hf_model` cannot learn these rows with `loss`."""
+        """Raise `ValueError` if `hf_model` cannot learn these rows with `loss`. Asked before each fit."""
 
     def predict(self, learn: Learner, item: Any) -> tuple[Any, ...]:
         """What `learn.predict(item, with_input=True)` returns."""

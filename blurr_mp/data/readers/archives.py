@@ -27,7 +27,7 @@ from ..report import listing
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/data/readers/archives.ipynb #f6d76169
+# %% ../../../nbs/data/readers/archives.ipynb #5297517a
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _PACKED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip", ".tar", ".tgz")
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
@@ -44,11 +44,11 @@ def _only_file(names: list[str]) -> str:
     visible = [name for name in names if not PurePosixPath(name).name.startswith(".")]
     if len(visible) != 1:
         raise ValueError(
-            f"The archive holds {len(visible)} files ({listing(visible, 5) or 'none'}). Unpack it, and give one of them."
+            f"The archive holds {len(visible)} files ({listing(visible, 5) or 'none'}). Unpack it, and give one."
         )
     return visible[0]
 
-# %% ../../../nbs/data/readers/archives.ipynb #add38961
+# %% ../../../nbs/data/readers/archives.ipynb #3b5aee2b
 def _open_layer(path: Path, stack: ExitStack) -> tuple[IO[bytes], str] | None:
     """The content that `path` wraps, and its name. None if there is nothing to take off."""
     with path.open("rb") as file:
@@ -65,7 +65,7 @@ def _open_layer(path: Path, stack: ExitStack) -> tuple[IO[bytes], str] | None:
         name = _only_file([member.filename for member in archive.infolist() if not member.is_dir()])
         return stack.enter_context(archive.open(name)), name
     if start[257:].startswith((b"ustar\0", b"ustar  \0")):
-        tar = stack.enter_context(tarfile.open(path))
+        tar = stack.enter_context(tarfile.TarFile(path))
         name = _only_file([member.name for member in tar if member.isfile()])
         content = tar.extractfile(name)
         assert content is not None
