@@ -109,14 +109,14 @@ class BlockDL(HFTextDL):
                 transforms[place] = transforms[place].for_column(is_target)
         super().__init__(dataset, *args, **kwargs)
 
-# %% ../../nbs/data/block.ipynb #2794b548
+# %% ../../nbs/data/block.ipynb #ed3f1eee
 def retokenize_targets(loaders: list[HFTextDL], for_decoder: bool) -> None:
     """Make the text targets of a `DataBlock` suit a model with or without a decoder of its own."""
     for transforms, place, is_target in _text_transforms(loaders[0].dataset):
         if is_target and transforms[place].is_target != for_decoder:
             transforms[place] = transforms[place].for_column(for_decoder)
             for loader in loaders:
-                vars(loader).pop("lengths", None)
+                loader.__dict__.pop("lengths", None)
 
 # %% ../../nbs/data/block.ipynb #e05ae046
 class HFTextBlock(TransformBlock):

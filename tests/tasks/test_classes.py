@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers as hf
 from datasets import ClassLabel, Dataset
 from fastai.data.all import CategoryBlock, ColReader, DataBlock, IndexSplitter, MultiCategoryBlock, RegressionBlock
+from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.losses import BCEWithLogitsLossFlat, MSELossFlat
 from fastai.optimizer import SGD
@@ -61,7 +62,9 @@ def targets(dls):
 
 
 @pytest.mark.parametrize("labels", [["mid", "pos", "neg"], ["mid", "neg"]])
-@pytest.mark.parametrize(("load", "make"), [(from_df, hf_learner), (from_df, plain_learner), (from_block, plain_learner)])
+@pytest.mark.parametrize(
+    ("load", "make"), [(from_df, hf_learner), (from_df, plain_learner), (from_block, plain_learner)]
+)
 def test_a_trained_classifier_keeps_its_numbers(load, make, labels):
     model, plain, dls = classifier(), classifier(), load(labels)
     with pytest.warns(UserWarning, match="dls.vocab is now 'pos', 'neg', 'mid'"):
@@ -136,6 +139,19 @@ def test_an_exported_learner_is_believed_over_its_config():
     assert names_of(model) == list(dls.vocab) == ["mid", "neg", "pos"]
 
 
+def test_loaders_of_ones_own_name_the_outputs_and_are_not_renumbered():
+    dls, model = DataLoaders([], []), classifier(2)
+    dls.vocab = [["some", "tokens"], ["no", "yes"]]  # As fastai's text loaders have it
+    make_agree(dls, model, F.cross_entropy)
+    assert names_of(model) == ["LABEL_0", "LABEL_1"]
+    dls.vocab = ["no", "yes"]
+    make_agree(dls, model, F.cross_entropy)
+    assert names_of(model) == ["no", "yes"]
+    dls.vocab = ["yes", "no"]
+    with pytest.raises(ValueError, match="in the model's order"):
+        make_agree(dls, model, F.cross_entropy)
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_an_adapted_classifier_is_named_before_training():
     adapters = LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, task_type="SEQ_CLS")
@@ -199,8 +215,9 @@ def test_the_command_line_keeps_a_trained_head():
     model.save_pretrained("trained")
     TOKENIZER.save_pretrained("trained")
     frame(["neg", "mid"]).to_csv("two.csv")
+    line = "train --model trained --data two.csv --label-col label --lr 1e-12 --out again"
     with pytest.warns(UserWarning, match="more classes"):
-        assert main("train --model trained --data two.csv --label-col label --lr 1e-12 --out again".split()) == 0
+        assert main(line.split()) == 0
     again = hf.AutoModelForSequenceClassification.from_pretrained("again")
     assert names_of(again) == NAMES
     assert_same(weights(again), weights(model))

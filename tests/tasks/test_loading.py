@@ -56,8 +56,8 @@ def test_a_subfolder_with_or_without_the_other_files():
     save(model, "repo/all")
     options = {"model_kwargs": {"subfolder": "all"}}
     assert get_hf_objects("repo", hf.AutoModelForCausalLM, **options)[2]("w5").input_ids == [5]
-    for file in Path("repo/all").glob("*.json"):
-        shutil.move(file, "repo")
+    for name in ("config", "tokenizer", "tokenizer_config"):
+        shutil.move(f"repo/all/{name}.json", "repo")
     *_, tokenizer, loaded = get_hf_objects("repo", hf.AutoModelForCausalLM, **options)
     assert tokenizer("w5").input_ids == [5]
     assert_same(weights(loaded), weights(model), 0, 0)

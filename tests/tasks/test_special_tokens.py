@@ -2,6 +2,7 @@
 
 import io
 import json
+from argparse import Namespace
 from pathlib import Path
 
 import pandas as pd
@@ -19,6 +20,7 @@ from tokenizers.processors import TemplateProcessing
 from zoo import FAMILIES, tiny
 
 from blurr_mp.all import HFDataLoaders, HFTextBlock, LMLoss, ModelParallelCallback, hf_learner
+from blurr_mp.cli.setup import _set_languages
 from blurr_mp.compat import Seq2SeqTextBlock
 from blurr_mp.learner.agreement import make_agree
 
@@ -126,6 +128,15 @@ def test_a_missing_or_unknown_language_is_told(name):
     tokenizer.tgt_lang = "German"
     with pytest.raises(ValueError, match="does not know its tgt_lang, 'German'"):
         from_df(tokenizer, "seq2seq", PAIRS)
+
+
+def test_the_command_line_sets_the_languages():
+    tokenizer = TRANSLATORS["mbart"][0]()
+    _set_languages(Namespace(src_lang="fr_XX", tgt_lang="ro_RO"), tokenizer)
+    ((ids, target), _) = from_df(tokenizer, "seq2seq", PAIRS).train_ds
+    assert tokenizer.convert_ids_to_tokens([int(ids[-1]), int(target[-1])]) == ["fr_XX", "ro_RO"]
+    with pytest.raises(ValueError, match="Leave out --tgt-lang"):
+        _set_languages(Namespace(src_lang=None, tgt_lang="de"), word_tokenizer())
 
 
 def test_marian_needs_the_language_in_the_text(recwarn):

@@ -89,7 +89,7 @@ def _from_whole(whole: dict[str, Any], names: set[str], has_list_cells: bool) ->
         raise ValueError(f"Its lists differ in length ({lengths}). Give one table, with a cell for each row.")
     return pd.DataFrame(lists, dtype=object)
 
-# %% ../../../nbs/data/readers/json.ipynb #08426f73
+# %% ../../../nbs/data/readers/json.ipynb #c6568c3c
 def _from_rows(rows: list[Any]) -> pd.DataFrame:
     kind = list if rows and isinstance(rows[0], list) else dict
     for number, row in enumerate(rows, start=1):
@@ -115,7 +115,7 @@ def read_json(
         if whole and _all_are(str, whole):
             return pd.DataFrame({"text": whole}, dtype=object)
         return _from_rows(whole)
-    rows = []
+    rows: list[Any] = []
     for value in values:
         is_array_of_records = isinstance(value, list) and _all_are(dict, value)
         rows += value if is_array_of_records else [value]
