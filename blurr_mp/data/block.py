@@ -26,7 +26,7 @@ from .tokens import Encoder, TokenIds, as_text, texts_per_call
 # %% auto #0
 __all__ = ['HFTextBlock']
 
-# %% ../../nbs/data/block.ipynb #cb7c3d88
+# %% ../../nbs/data/block.ipynb #c5a679a8
 class Tokenize(Transform):
     """Text to `TokenIds`. Remembers the rows it was set up on, but does not pickle them."""
 
@@ -34,6 +34,7 @@ class Tokenize(Transform):
     input_types = str
     # Exported learners may lack these.
     is_target = False
+    adds_end_token = True  # To a target, if the tokenizer has not
     highest_id = 0
     _waiting: list[str] | None = None  # The texts from `setup`
 
@@ -58,8 +59,8 @@ class Tokenize(Transform):
         return made
 
     def _encode(self, texts: list[str]) -> tuple[list[list[int]], list[bool]]:
-        adds_markers = self.encoder.tok_kwargs.get("add_special_tokens", True)
-        return self.encoder.encode(texts, target=self.is_target, eos=self.is_target and adds_markers)
+        eos = self.is_target and self.adds_end_token and self.encoder.tok_kwargs.get("add_special_tokens", True)
+        return self.encoder.encode(texts, target=self.is_target, eos=eos)
 
     def _remember(self, texts: list[str]) -> None:
         step = texts_per_call([len(text) for text in texts])

@@ -108,7 +108,7 @@ def _settings_of(tokenizer: Any) -> dict[str, str | None]:
         settings |= {"src_lang": tokenizer.src_lang, "tgt_lang": tokenizer.tgt_lang or tokenizer.src_lang}
     return settings
 
-# %% ../../nbs/data/tokens.ipynb #607816e7
+# %% ../../nbs/data/tokens.ipynb #969b2650
 _UNCUT = {"padding": False, "truncation": False, "max_length": None, "return_tensors": None, "verbose": False}
 
 
@@ -203,5 +203,7 @@ class Encoder:
         eos_id = self.hf_tokenizer.eos_token_id
         tokens = [token for token in ids.tolist() if token != IGNORED]
         runs = [list(run) for is_eos, run in groupby(tokens, lambda token: token == eos_id) if not is_eos]
-        texts = (self.hf_tokenizer.decode(run, skip_special_tokens=True) for run in runs)
-        return TitledStr("\n\n".join(filter(None, texts)))
+        text = "\n\n".join(self.hf_tokenizer.decode(run, skip_special_tokens=True) for run in runs)
+        if is_multilingual(self.hf_tokenizer):  # A language's marker after the end token is no further text.
+            text = text.removesuffix("\n\n")
+        return TitledStr(text)

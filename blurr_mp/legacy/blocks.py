@@ -47,7 +47,7 @@ class TextBlock(HFTextBlock):
         super().__init__(settings.hf_tokenizer, settings.max_length, tok_kwargs=settings.tok_kwargs)
         self.settings = settings
 
-# %% ../../nbs/legacy/blocks.ipynb #e4439535
+# %% ../../nbs/legacy/blocks.ipynb #47b88103
 class Seq2SeqTextBlock(TextBlock):
     """For `blocks=(Seq2SeqTextBlock(...), noop)`. Targets are padded with -100."""
 
@@ -56,6 +56,7 @@ class Seq2SeqTextBlock(TextBlock):
         settings = self.settings
         inputs = self.type_tfms[0]
         inputs.target_tfm = Tokenize(Encoder(settings.hf_tokenizer, settings.max_target_length), is_target=True)
+        inputs.target_tfm.adds_end_token = False  # Old blurr's targets are just the tokenizer's.
         inputs.text_gen_kwargs = dict(settings.text_gen_kwargs or {})
         self.dl_type = Seq2SeqDL
 

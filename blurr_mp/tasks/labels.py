@@ -44,16 +44,26 @@ def label_cells(sources: Sequence[Dataset]) -> Iterator[Any]:
         for rows in source.select_columns([column]).iter(10_000):
             yield from rows[column]
 
-# %% ../../nbs/tasks/labels.ipynb #2f60ca44
-def _report_doubtful(names: list[str]) -> None:
+# %% ../../nbs/tasks/labels.ipynb #eacc8656
+def _loosely(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+
+
+def _report_doubtful(counts: Counter[str]) -> None:
+    names = sorted(counts)
     words = [name for name in names if not _NUMBER.fullmatch(name)]
     if 0 < len(words) < len(names) / 2:
         report(f"Most labels are numbers, but not {listing(words)}; every label counts as a class.")
-    spellings = Counter(name.casefold() for name in names)
-    if alike := [name for name in names if spellings[name.casefold()] > 1]:
-        report(f"The labels {listing(alike)} differ only in letter case; they count as separate classes.")
+    spellings = Counter(map(_loosely, names))
+    if alike := [name for name in names if spellings[_loosely(name)] > 1]:
+        report(
+            f"The labels {listing(alike)} differ only in letter case, width or a full stop; "
+            "they count as separate classes."
+        )
+    if counts.total() >= 10 * len(names) and (lone := [name for name in names if counts[name] == 1]):
+        report(f"Only one row each has the labels {listing(lone)}; they count as classes, even if they are slips.")
 
-# %% ../../nbs/tasks/labels.ipynb #7f309f62
+# %% ../../nbs/tasks/labels.ipynb #6a97afc1
 def class_names(labels: Iterable[object]) -> list[str]:
     """The classes among `labels`, sorted: by value if all are numbers."""
     counts = Counter(map(label_name, labels))
@@ -68,5 +78,5 @@ def class_names(labels: Iterable[object]) -> list[str]:
             f"Found {len(names):,} different labels in {counts.total():,} rows ({listing(names, 3)}). Check the label "
             "column; for text targets use the task 'seq2seq', and for numbers a DataBlock with RegressionBlock."
         )
-    _report_doubtful(names)
+    _report_doubtful(counts)
     return names

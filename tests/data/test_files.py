@@ -224,10 +224,16 @@ def test_plain_text_is_packed_by_line_or_paragraph(gpt2, texts):
 
 
 @pytest.mark.parametrize(
-    ("labels", "message"), [(["pos", "Pos", "neg"], "differ only in letter case"), (["0", "1", "#N/A"], "not '#N/A'")]
+    ("labels", "message"),
+    [
+        (["pos", "Pos", "neg"], "differ only in letter case"),
+        (["pos", "pos.", "neg"], "'pos', 'pos.' differ only"),
+        (["0", "1", "#N/A"], "not '#N/A'"),
+        ([0, 1] * 15 + [15], "Only one row each has the labels '15'"),  # A spreadsheet's total
+    ],
 )
 def test_doubtful_labels_are_reported(gpt2, capsys, labels, message):
-    load(DF[:3].assign(label=labels).to_csv(index=False), gpt2)
+    load(pd.DataFrame({"text": "a", "label": labels}).to_csv(index=False), gpt2)
     assert message in capsys.readouterr().out
 
 
