@@ -107,7 +107,7 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
             default = unset if option.default is None else option.default
             add(f"--{name.replace('_', '-')}", type=parse, metavar=placeholder, help=f"{summary} (default: {default})")
 
-# %% ../../nbs/cli/main.ipynb #6e1960d0
+# %% ../../nbs/cli/main.ipynb #bb9d8532
 def _add_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", help="a Hugging Face name or a folder (default: a small model that suits the task)")
@@ -116,9 +116,11 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         choices=task_names(),
         help="default: seq2seq for an encoder-decoder, classification with --label-col, else causal_lm",
     )
-    add("--data", metavar="FILE", help="CSV, TSV, JSON Lines, Parquet, CoNLL or text (default: Python's manual)")
+    add("--data", metavar="FILE", help="CSV, TSV, JSON, Parquet, Excel, CoNLL or text (default: Python's manual)")
     add("--text-col", metavar="COL", help="a name, or a position from 0 (default: the task's, mostly text)")
     add("--label-col", metavar="COL", help="what is to be learnt (default: the task's, mostly label)")
+    add("--src-lang", metavar="CODE", help="the texts' language, for a model such as mBART or NLLB")
+    add("--tgt-lang", metavar="CODE", help="the targets' language, for the same")
     add("--epochs", type=_count, default=1, metavar="N", help="passes over the data (default: 1)")
     add("--bs", type=_count, default=8, metavar="N", help="rows in a batch, over all devices (default: 8)")
     add("--lr", type=_positive, metavar="F", help="peak learning rate (default: 1e-4; 1e-3 for T5)")

@@ -69,7 +69,7 @@ def stock_objective(loss_func: Any, batch: Batch) -> RowObjective | None:
     on_host = None if weights is None else weights.cpu()
     return RowObjective(loss_func, partial(_divisor, loss, on_host)) if loss.reduction == "mean" else None
 
-# %% ../../nbs/learner/stock_losses.ipynb #672803dd
+# %% ../../nbs/learner/stock_losses.ipynb #91ef34c5
 def check_labels(loss_func: Any, batch: Batch, n_outputs: int) -> None:
     """Refuse a class or a token for which the model's head has no output."""
     loss = _as_module(loss_func)
@@ -80,6 +80,13 @@ def check_labels(loss_func: Any, batch: Batch, n_outputs: int) -> None:
             raise ValueError(
                 f"The batch has the label {int(bad.max())}, and the model's head has {n_outputs} outputs. Load a "
                 "classifier with config_kwargs={'num_labels': dls.c}, or resize a language model's embeddings."
+            )
+    if type(loss) in _BY_ELEMENT and len(batch.targets) == 1 and not batch.per_token:
+        width = batch.targets[0].numel() // len(batch.rows)
+        if width != n_outputs:
+            raise ValueError(
+                f"The loss compares each output with a target, and the model has {n_outputs} labels where a row has "
+                f"{width}. Load it with config_kwargs={{'num_labels': {width}}}; a regression needs num_labels=1."
             )
 
 

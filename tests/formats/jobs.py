@@ -115,7 +115,9 @@ def datablock():
 
 
 def datablock_pairs():
-    dls = block_loaders((HFTextBlock(tokenizer()), HFTextBlock(tokenizer(), max_length=4)), "target")
+    # The release gave a block's targets no end token.
+    targets = HFTextBlock(tokenizer(), max_length=4, tok_kwargs={"add_special_tokens": False})
+    dls = block_loaders((HFTextBlock(tokenizer()), targets), "target")
     return hf_learner(dls, model("t5"), cbs=[ModelParallelCallback(["cpu"])])
 
 

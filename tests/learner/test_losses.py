@@ -132,3 +132,10 @@ def test_logits_are_never_built():
     assert learn.recorder.losses[0].item() == pytest.approx(expected, rel=1e-5)
     logits_bytes = targets.numel() * model.config.vocab_size * 4
     assert max(run.peak_bytes) < logits_bytes < max(plain.peak_bytes) / 2
+
+
+def test_a_regression_needs_one_output_for_each_target():
+    model = tiny("gpt2", labels=2)
+    inputs, targets = batch(model)
+    with pytest.raises(ValueError, match=r"2 labels where a row has 1.*num_labels=1"):
+        learner(model, [(inputs, targets.float())], loss_func=losses.MSELossFlat()).fit(1)

@@ -26,8 +26,9 @@ def chunks_sent(family, layout, megabytes, cbs=()):
     model, by_then = tiny(family), []
     data = [batch(model, [8] * 8, seed) for seed in range(2)]
     learn = spread(model, data, layout | {"grad_allreduce_chunk_size_mb": megabytes}, cbs=cbs, valid=[])
-    in_first_block = next(param for name, param in model.named_parameters() if re.search(r"\.0\.", name))
-    in_first_block.register_hook(lambda _: by_then.append(count()))
+    layers = (module for name, module in model.named_modules() if re.search(r"\.0\.", name))
+    in_first_block = next(module for module in layers if hasattr(module, "weight"))
+    in_first_block.register_full_backward_hook(lambda *_: by_then.append(count()))
     with watching_all_reduce() as calls:
         learn.fit(1)
     return count(), by_then
