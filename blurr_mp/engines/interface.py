@@ -39,7 +39,7 @@ from ..step.shortcuts import Shortcut, Shortcuts
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/engines/interface.ipynb #f05b8b08
+# %% ../../nbs/engines/interface.ipynb #3224c81b
 class Request(NamedTuple):
     """A job to plan and to get ready for."""
 
@@ -48,6 +48,7 @@ class Request(NamedTuple):
     optimizer_state: list[Tensor]
     vacate: Callable[[], None]  # Takes that state off the devices
     promote: Callable[[], None]  # Gives the core's weights, and their state, the types of `model`
+    before_dividing: Callable[[], None] = lambda: None  # The last moment at which a process has the whole model
 
 
 class Result(NamedTuple):
@@ -71,7 +72,7 @@ REMEDIES = (
     "the batch size."
 )
 
-# %% ../../nbs/engines/interface.ipynb #03c90538
+# %% ../../nbs/engines/interface.ipynb #b6c16d03
 class Engine(ABC):
     """Runs one model. The defaults are those of a process that holds all of it."""
 
@@ -84,6 +85,7 @@ class Engine(ABC):
         self.plan: Plan | None = None
         self.job: Job | None = None  # Which the plan was made for
         self.shortcuts = Shortcuts()  # That the next batch, and the next plan, may take
+        self.is_on_trial = False  # If so, a batch that would be cut is cut in just two.
         self.overhead: int | None = None  # Of a micro-batch, where more than the plan's may be made
         self.configure(options, pinned)
 
@@ -197,7 +199,7 @@ class Engine(ABC):
 
     def ready_to_cut(self, batch: Batch, scoring: Scoring) -> Batch:
         """`batch`, told which rows stay together and which padding may go."""
-        batch = replace(batch, group_size=scoring.group_size)
+        batch = replace(batch, group_size=scoring.group_size if self.may_cut else len(batch.rows))
         if not self._trims(batch, scoring):
             return batch
         return ready_to_trim(batch, pad_token_id(self.core), self._widest())
@@ -236,8 +238,6 @@ class Engine(ABC):
 
     # For `verify`
 
-    survives_errors = True  # Whether the engine can go on after a pass has raised an error
-
     @abstractmethod
     def _cuts_and_defers(self) -> tuple[bool, bool]:
         """Whether a batch is cut under the plan in force, and whether weight gradients are put off."""
@@ -256,10 +256,6 @@ class Engine(ABC):
             Shortcut.SKIPPING_PEFT: self.hf_model is not self.core,
         }
         return [shortcut for shortcut, does in applies.items() if does and self.shortcuts.allows(shortcut)]
-
-    @abstractmethod
-    def in_two_parts(self) -> AbstractContextManager[None]:
-        """While this lasts, a batch that would be cut is cut in two."""
 
     @abstractmethod
     def plain_path(self) -> AbstractContextManager[PlainPath]:
@@ -283,6 +279,11 @@ class Engine(ABC):
         if self.plan.checkpointed_blocks:  # The plan may keep one block's activations at a time.
             needed *= max(map(len, self.plan.device_map.values()))
         return needed <= planned
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether a pass involves no other process, so that one can follow another that has failed."""
+        return True
 
     def why_inexact(self, effect: str) -> str:
         """The refusal for a model whose result differs even without shortcuts."""

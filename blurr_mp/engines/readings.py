@@ -56,12 +56,13 @@ class Fingerprinter:
             reduced = (reduced * self._signs_for(tensor, dim, part)).sum(-2)
         return reduced
 
-# %% ../../nbs/engines/readings.ipynb #d43ba97d
+# %% ../../nbs/engines/readings.ipynb #9e908416
 class Mark(NamedTuple):
     """A tensor's fingerprint, on the host."""
 
     numbers: Tensor
     numel: int  # Of the whole tensor
+    on_other_ranks: Tensor | None = None  # Where there are copies of the tensor, the numbers that differ most
 
 
 def brought_home(numbers: Mapping[str, Tensor], numels: Mapping[str, int]) -> dict[str, Mark]:
@@ -81,7 +82,14 @@ class Reading(NamedTuple):
     results: dict[str, Mark]  # Logits and buffers, each under its name in a message
     gradients: dict[str, Mark]  # Under the weights' names
 
-# %% ../../nbs/engines/readings.ipynb #a89bc3b2
+    @property
+    def is_blank(self) -> bool:
+        """Whether it has nothing but zeros and overflows, and so is no measure for another."""
+        marks = (*self.results.values(), *self.gradients.values())
+        numbers = [mark.numbers for mark in marks] or [torch.tensor(self.loss)]
+        return not any(tensor.nan_to_num(0, 0, 0).any() for tensor in numbers)
+
+# %% ../../nbs/engines/readings.ipynb #2f2b109b
 class Tolerance(NamedTuple):
     loss: float  # Relative
     tensor: float  # Relative
@@ -126,5 +134,9 @@ def largest_difference(found: Reading, expected: Reading, tolerance: Tolerance) 
     floor = tolerance.floor * max(sizes, default=0.0)
     for name, one, other in _pairs(found.gradients, expected.gradients):
         least = floor * sqrt(other.numel)
-        differences.append(_difference(f"the gradient of {name}", one.numbers, other.numbers, tolerance.tensor, least))
+        subject = f"the gradient of {name}"
+        differences.append(_difference(subject, one.numbers, other.numbers, tolerance.tensor, least))
+        if one.on_other_ranks is not None:
+            subject = f"{subject} from one rank to another"
+            differences.append(_difference(subject, one.on_other_ranks, one.numbers, tolerance.tensor, least))
     return max(differences)

@@ -57,7 +57,7 @@ def honouring(options: Options, n_processes: int, shortcuts: Shortcuts) -> Short
     wanted = {*asked, Shortcut.CUTTING} if n_processes > 1 else set(asked)
     return Shortcuts(tuple(bar for bar in shortcuts.bars if bar.is_certain or bar.shortcut not in wanted))
 
-# %% ../../nbs/learner/allowance.ipynb #701624a1
+# %% ../../nbs/learner/allowance.ipynb #584349c9
 class Allowance:
     """Says which shortcuts each batch of one fit may take."""
 
@@ -67,8 +67,16 @@ class Allowance:
 
     def shortcuts(self, batch: Batch, faults: Iterable[Bar], *, auxiliary: bool, trains: bool) -> Shortcuts:
         engine, processes = self.engine, self.engine.processes
-        callback = steps_in(self.learn) if processes.count == 1 else None  # Ranks refuse a loss on hooked tensors.
-        case = Case(engine.hf_model, engine.structure, batch, self.learn.model, auxiliary, callback and str(callback))
+        callback = steps_in(self.learn)
+        case = Case(
+            engine.hf_model,
+            engine.structure,
+            batch,
+            wrapper=self.learn.model,
+            auxiliary=auxiliary,
+            stepping_callback=None if callback is None else str(callback),
+            is_one_process=processes.count == 1,
+        )
         shortcuts = honouring(engine.options, processes.count, allowed_shortcuts(case).without(faults))
 
         anywhere = processes.union([not shortcuts.allows(shortcut) for shortcut in Shortcut])

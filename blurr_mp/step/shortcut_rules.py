@@ -33,7 +33,7 @@ from .shortcuts import Bar, Shortcut, Shortcuts
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/shortcut_rules.ipynb #1a0920c6
+# %% ../../nbs/step/shortcut_rules.ipynb #b4d63507
 @dataclass(frozen=True)
 class Case:
     """What the rules look at."""
@@ -44,6 +44,7 @@ class Case:
     wrapper: nn.Module | None = None  # The `Learner`'s model
     auxiliary: bool = False  # Whether the model has an auxiliary loss that is to be added
     stepping_callback: str | None = None  # One that acts between the forward and the backward pass
+    is_one_process: bool = True
 
     @cached_property
     def core(self) -> Any:
@@ -131,19 +132,19 @@ def _causal_exceptions(case: Case) -> Iterator[Bar]:
     if config.model_type in _FEEL_THE_WIDTH or (is_causal(case.core) and getattr(config, "is_causal", None) is False):
         yield Bar(Shortcut.TRIMMING, f"the logits of {type(case.core).__name__} depend on the width of the batch")
 
-# %% ../../nbs/step/shortcut_rules.ipynb #a6c6e288
+# %% ../../nbs/step/shortcut_rules.ipynb #22c7ef25
 def _head(case: Case) -> Iterator[Bar]:
     if case.batch.per_token and (reason := why_head_must_run(case.core, case.structure)):
         yield Bar(Shortcut.FUSED_HEAD, reason)
 
 
 def _gradient_hooks(case: Case) -> Iterator[Bar]:
-    if any(has_gradient_hooks(param) for param in case.core.parameters()):
+    if case.is_one_process and any(has_gradient_hooks(param) for param in case.core.parameters()):
         yield Bar(Shortcut.EARLY_BACKWARD, "a weight has a hook, which must see the whole batch's gradient")
 
 
 def _hooks_that_a_callback_reads(case: Case) -> Iterator[Bar]:
-    if case.stepping_callback and any(map(foreign_hooks, [*case.modules, *case.peft_wrappers])):
+    if case.is_one_process and case.stepping_callback and any(map(foreign_hooks, [*case.modules, *case.peft_wrappers])):
         reason = (
             f"{case.stepping_callback} may use what the model's hooks saw, and they would see one micro-batch at a time"
         )

@@ -41,7 +41,6 @@ from ...step.batches import Batch, join_rows
 from ...step.calling import Caller, Output, call_whole
 from ...step.deferred_gradients import DeferredGradients
 from ...step.head import Head
-from ...step.overrides import setting
 from ...step.router_loss import RouterLoss
 from ...step.shortcuts import Shortcut
 from ...step.transforms import StepSetup, transformed
@@ -138,11 +137,9 @@ class _PlacedEngine(Engine):
         devices = self.placement.devices
         return Hardware([str(d) for d in devices], [room_on(d, ours) for d in devices], self.options.headroom)
 
-# %% ../../../nbs/engines/one_process/engine.ipynb #08bef0c0
+# %% ../../../nbs/engines/one_process/engine.ipynb #5f039096
 class OneProcessEngine(_PlacedEngine):
     """Drives all of a model's devices from one thread."""
-
-    _is_on_trial = False
 
     @property
     def _execution(self) -> Execution:
@@ -169,7 +166,7 @@ class OneProcessEngine(_PlacedEngine):
 
     def _micro_batches(self, batch: Batch, scoring: Scoring) -> list[Batch]:
         batch, (cuts, _) = self.ready_to_cut(batch, scoring), self._cuts_and_defers()
-        if not cuts or self._is_on_trial:
+        if self.is_on_trial:
             return batch.cut(2 if cuts else 1)[0]
         return batch.cut(self._micro_batch_count(), overhead=self.overhead)[0]
 
@@ -240,9 +237,6 @@ class OneProcessEngine(_PlacedEngine):
         output = meeting_if_needed(self.core, call)
         on_loss_device: Output = map_tensors(lambda tensor: tensor.to(self.loss_device), output)
         return on_loss_device
-
-    def in_two_parts(self) -> AbstractContextManager[None]:
-        return setting(self, "_is_on_trial", True)
 
     def plain_path(self) -> AbstractContextManager[PlainPath]:
         return nullcontext(PlainPath(self._call_whole, Tensor.backward, self.gradient_marks))
