@@ -1,6 +1,7 @@
 """The layouts under test, a `Learner` that is spread over ranks, and the means to compare it with plain PyTorch."""
 
 import copy
+import os
 from contextlib import contextmanager
 from functools import cache
 from math import prod
@@ -20,7 +21,6 @@ from torch.distributed.tensor import DTensor
 from zoo import batches, tiny
 
 from blurr_mp.all import LMLoss, hf_splitter
-from blurr_mp.learner.events import keep_recorder_local
 
 # Left to itself, the planner would neither cut a tiny model's batches nor interleave or overlap them.
 DP = {"dp": 2, "shard": False, "micro_batches": 2}
@@ -144,9 +144,12 @@ def assert_like_stock_fastai(
         DataLoaders(data, data), Unwrapped(whole), stock_loss, splitter=hf_splitter, cbs=stock_cbs, **options
     )
     stock.remove_cb(ProgressCallback)
-    keep_recorder_local(stock)  # It would average its loss, which is on the CPU, over the ranks' devices.
     learn = spread(model, data, layout, cbs=cbs, loss_func=loss_func, **options)
-    for each in (learn, stock):
-        with each.no_logging():
-            script(each)
+    with learn.no_logging():
+        script(learn)
+    with (
+        stock.no_logging(),
+        mock.patch.dict(os.environ, WORLD_SIZE="1"),
+    ):  # Or fastai would gather from the other ranks.
+        script(stock)
     assert_weights(learn, whole, atol=atol)
