@@ -35,3 +35,8 @@ class StepOutOfMemory(MemoryShortage):
 # %% ../nbs/errors.ipynb #04e786b6
 class CannotGenerate(ValueError):
     """The model generates text, but not in the layout that it is in."""
+
+# %% ../nbs/errors.ipynb #eb9a3835
+def in_brief(error: BaseException) -> str:
+    first_line = str(error).partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {first_line}"

@@ -1,4 +1,4 @@
-"""Each rule keeps a shortcut from changing the result. `verify` is off, so that it cannot make up for a missing rule."""
+"""Each rule keeps a shortcut from changing the result. `verify` is off, or it would make up for a missing rule."""
 
 import copy
 from functools import partial, wraps
@@ -22,7 +22,7 @@ from oracle import (
     weights,
 )
 from torch.nn.utils import parametrizations, prune
-from zoo import PAD, VOCAB, batch, batches, tiny, tiny_config
+from zoo import PAD, VOCAB, batch, batches, tiny, tiny_config, with_shared_keys
 
 from blurr_mp.planning.choices import Choices
 from blurr_mp.planning.schedules.policy import SchedulePolicy
@@ -286,12 +286,7 @@ def test_mean_pooling_finds_the_mask_on_another_device():
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_keys_and_values_that_blocks_share_cross_devices(checkpointing):
-    config = hf.Gemma4TextConfig(
-        vocab_size=VOCAB, vocab_size_per_layer_input=VOCAB, hidden_size=32, intermediate_size=16, num_hidden_layers=4,
-        num_attention_heads=2, num_key_value_heads=1, head_dim=8, global_head_dim=8, hidden_size_per_layer_input=4,
-        layer_types=["sliding_attention", "full_attention"] * 2, num_kv_shared_layers=2, sliding_window=4,
-    )  # fmt: skip
-    model, (first, second) = hf.Gemma4ForCausalLM(config), use_devices(2)
+    model, (first, second) = with_shared_keys(), use_devices(2)
     options = UNVERIFIED | {"checkpointing": checkpointing, "micro_batches": 3}
     assert_trains_like_plain(model, batches(model), device_map={first: [0, 1], second: [2, 3]}, callback=options)
 

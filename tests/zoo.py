@@ -65,6 +65,14 @@ def with_router_loss():
     return tiny("mixtral", output_router_logits=True, router_aux_loss_coef=0.5, initializer_range=0.1)
 
 
+def with_shared_keys():
+    """A Gemma 4, whose last two blocks read the keys and values of the first two, and each an input of its own."""
+    sizes = {"head_dim": 8, "global_head_dim": 8, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": VOCAB}
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    torch.manual_seed(0)
+    return hf.Gemma4ForCausalLM(hf.Gemma4TextConfig(sliding_window=4, **_TOKENS, **_LLAMA, **sizes, **layers))
+
+
 def _rows(lengths, generator, vocab, left=False):
     ids = torch.randint(3, vocab, (len(lengths), max(lengths)), generator=generator)
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]

@@ -55,7 +55,7 @@ def _positions_that_count(batch: Batch) -> Tensor:
     labelled = (target != IGNORED for target in batch.targets if getattr(target, "shape", None) == mask.shape)
     return torch.stack([mask != 0, *labelled]).any(0)[..., None].float()
 
-# %% ../../nbs/learner/trial.ipynb #b19bec14
+# %% ../../nbs/learner/trial.ipynb #33a668ce
 class Trial:
     """One small batch. Each pass over it must be made within `session`."""
 
@@ -146,7 +146,7 @@ class Trial:
 
     def fast(self, shortcuts: Shortcuts, *, evaluates: bool = False) -> Reading:
         engine, scoring = self.engine, self.scoring.within(shortcuts)
-        with self._one_pass(evaluates), setting(engine, "shortcuts", shortcuts), setting(engine, "is_on_trial", True):
+        with self._one_pass(evaluates), engine.on_trial(shortcuts):
             if scoring.objective is None:
                 loss, logits = self._on_logits(lambda: engine.forward(self.batch, scoring.auxiliary), engine.backward)
                 return self._reading(loss, logits, engine.gradient_marks())

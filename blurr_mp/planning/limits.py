@@ -94,7 +94,7 @@ def why_slices_would_show(modules: Mapping[str, nn.Module], sliced: frozenset[st
             return reason
     return None
 
-# %% ../../nbs/planning/limits.ipynb #039ecb32
+# %% ../../nbs/planning/limits.ipynb #e5c6731a
 class Limits(NamedTuple):
     """For each option, why it cannot be used, if it cannot."""
 
@@ -102,6 +102,7 @@ class Limits(NamedTuple):
     pp: str | None = None
     tp: str | None = None
     overlap: str | None = None
+    dp: str | None = None
 
     def allow(self, layout: Layout) -> bool:
         return self._obstacle(layout, overlap=False) is None
@@ -113,6 +114,7 @@ class Limits(NamedTuple):
 
     def _obstacle(self, layout: Layout, *, overlap: bool) -> str | None:
         options = [
+            (f"dp={layout.dp}", layout.dp > 1, self.dp),
             ("shard=True", layout.shards > 1, self.shard),
             (f"pp={layout.pp}", layout.pp > 1, self.pp),
             (f"tp={layout.tp}", layout.tp > 1, self.tp),

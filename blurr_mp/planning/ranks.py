@@ -60,7 +60,7 @@ def _as_options(layout: Layout, overlap: bool) -> dict[str, Any]:
         options["overlap"] = overlap
     return options
 
-# %% ../../nbs/planning/ranks.ipynb #40bd8190
+# %% ../../nbs/planning/ranks.ipynb #abb939ca
 class RanksSearch(Search):
     """Plans a job for one process on each device. The devices are taken to be alike."""
 
@@ -117,13 +117,18 @@ class RanksSearch(Search):
             check_choices(self.costs.core, self.structure, self.choices, self.limits)
             return [self.choices.axes]
         ranks = len(self.hardware)
-        self.limits.check(self.costs.core, Layout(dp=ranks, shard=bool(self.choices.shard)), overlap=False)
-        return [
+        candidates = [
             Layout(dp=ranks // (tp * pp), pp=pp, tp=tp)
             for tp in self._tensor_sizes()
             for pp in range(1, len(self.structure.blocks) + 1)
             if ranks % (tp * pp) == 0
         ]
+        shard = bool(self.choices.shard)
+        if not any(self.limits.allow(replace(axes, shard=shard)) for axes in candidates):
+            self.limits.check(self.costs.core, Layout(dp=ranks, shard=shard), overlap=False)
+        if shard and not self.limits.dp:  # A request to shard is not met by a layout without replicas.
+            self.limits.check(self.costs.core, Layout(dp=ranks, shard=True), overlap=False)
+        return candidates
 
     def _interleavings(self, pp: int) -> list[int]:
         n_blocks = len(self.structure.blocks)

@@ -62,7 +62,7 @@ def share_parameters(
     by_param = {param: share(name, param) for name, param in core.named_parameters()}
     return {name: by_param[param] for name, param in core.named_parameters(remove_duplicate=False)}
 
-# %% ../../../nbs/engines/ranks/partition.ipynb #2da7153b
+# %% ../../../nbs/engines/ranks/partition.ipynb #dcded3ea
 class Partition:
     """This rank's place in the layout, its groups, and its share of each parameter."""
 
@@ -134,11 +134,23 @@ class Partition:
         """This rank's shard of its slice of `whole`."""
         if name not in self.shares:
             return whole
-        sliced = self._sliced(name, whole)
+        return self._sharded(self._sliced(name, whole))
+
+    def _sharded(self, sliced: Tensor) -> Tensor:
         if not self.layout.shard:
             return sliced
         size = ceil(len(sliced) / self.layout.dp)
         return sliced[self.position.dp * size : (self.position.dp + 1) * size]
+
+    def own_indices(self, name: str) -> list[Tensor]:
+        """For each dimension of the whole parameter, the indices that `own_part` keeps."""
+        shape, cut = self.shares[name].shape, self.shares[name].slice
+        indices = [torch.arange(size) for size in shape or (1,)]
+        if cut is not None:
+            along = indices[cut.dim].view(*[1] * cut.dim, -1)
+            indices[cut.dim] = cut.take(along, self.position.tp, self.layout.tp).flatten()
+        indices[0] = self._sharded(indices[0])
+        return indices
 
     def copies(self, name: str) -> int:
         """How many ranks hold each element of this parameter."""
