@@ -19,7 +19,7 @@ from blurr_mp.all import FusedAdamW
 pytestmark = [pytest.mark.virtual, pytest.mark.on_ranks]
 
 
-def planned_and_measured(layout, **options):
+def planned_and_measured(layout, length=128, **options):
     """This rank's peak in the second step, in bf16. Weights and activations are of like size."""
     import vgpu
 
@@ -31,8 +31,8 @@ def planned_and_measured(layout, **options):
 
     gc.collect()
     held = torch.accelerator.memory_allocated(dist.get_rank())
-    model = tiny("llama", hidden_size=256, intermediate_size=512, vocab_size=4000, max_position_embeddings=128)
-    data = [batch(model, [128] * 4)] * 2
+    model = tiny("llama", hidden_size=256, intermediate_size=512, vocab_size=4000, max_position_embeddings=length)
+    data = [batch(model, [length] * 4)] * 2
     options = layout | {"micro_batches": 1, "verify": False} | options  # Hollow tensors have no values to compare.
     with vgpu.hollow():
         learn = spread(model, data, options, cbs=[SecondStep], opt_func=FusedAdamW, valid=[]).to_bf16()
@@ -50,7 +50,7 @@ def test_the_peak_is_predicted(layout, checkpointing):
 @layouts(DP)
 def test_all_ranks_plan_for_the_math_kernel_if_one_takes_it(layout):
     with attention.sdpa_kernel(attention.SDPBackend.MATH) if dist.get_rank() == 1 else nullcontext():
-        planned, measured = planned_and_measured(layout)
+        planned, measured = planned_and_measured(layout, length=512)
     if dist.get_rank() == 1:
         assert planned == pytest.approx(measured, rel=0.05)
     else:
