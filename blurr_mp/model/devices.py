@@ -28,7 +28,7 @@ def _usable_devices() -> list[torch.device]:
         return [CPU]
     return [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
 
-# %% ../../nbs/model/devices.ipynb #1a194776
+# %% ../../nbs/model/devices.ipynb #994fb09c
 _DRIVER_FAULTS = re.compile(
     r"too old|forward compatibility|unsupported display driver|not yet initialized|unknown error"
 )
@@ -36,7 +36,7 @@ _DRIVER_FAULTS = re.compile(
 
 def _hiding_variable(kind: str) -> str:
     """The environment variable that says which accelerators of this kind a process sees."""
-    return f"{kind}_visible_devices".upper()
+    return "_".join([kind.upper(), "VISIBLE", "DEVICES"])
 
 
 def _why_unusable(kind: str) -> str | None:
