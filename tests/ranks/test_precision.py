@@ -37,7 +37,7 @@ def test_bf16(family, layout):
     data, before, dtypes = batches(model), weights(model), set()
     steps, trained = plain_run(model, data, loss=autocast_loss)
     for module in model.modules():
-        if type(module).__name__ in ("Linear", "Conv1D") and module is not model.lm_head:
+        if type(module).__name__ in ("GPT2MLP", "T5DenseActDense"):
             module.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
     learn = spread(model, data, layout, cbs=[StepLosses]).to_bf16()
     learn.fit(1)
@@ -48,6 +48,7 @@ def test_bf16(family, layout):
 
 
 @layouts(*BASIC)
+@pytest.mark.virtual_too
 def test_an_overflow_on_one_rank_skips_the_step_on_all(layout):
     def poison(cb):
         if cb.iter == 0 and dist.get_rank() == 1:

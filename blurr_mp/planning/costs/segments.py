@@ -14,7 +14,7 @@ from .ledger import UnitCost
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/planning/costs/segments.ipynb #f32618f2
+# %% ../../../nbs/planning/costs/segments.ipynb #fc0262ea
 class DeferredWork(NamedTuple):
     """One block's deferred weight gradients."""
 
@@ -38,7 +38,9 @@ class Segment:
     held: int = 0  # From the end of a micro-batch's forward pass to its backward pass
     lingering: int = 0  # From there to the end of the model's forward pass
     handed: int = 0  # From there to the next segment's forward pass, where it has no backward pass
+    unsaved_output: int = 0  # The part of `held` that no node has saved
     forward_peak: int = 0  # Above the level before the forward pass
+    loss_peak: int = 0  # The same for the loss, by when nothing lingers
     backward_peak: int = 0  # Above the level before the backward pass
     first_backward_peak: int = 0  # The same for the first micro-batch, which makes the gradients
     gradients_at_peak: int = 0  # Those made before that peak
@@ -49,6 +51,7 @@ class Segment:
     has_backward: bool = False
     deferred: list[DeferredWork] = field(default_factory=list)
     rows: int = 0  # Of the micro-batch that these costs are for
+    units: Sequence[UnitInSegment] = field(default=(), repr=False)  # That it was made of
 
     @property
     def seconds(self) -> float:
@@ -60,10 +63,16 @@ class Segment:
 
     def with_rows(self, rows: int) -> Segment:
         """For a smaller micro-batch: what it holds shrinks in proportion, and its passing peaks are taken to stay."""
-        names = "received", "returned", "held", "lingering", "handed", "forward_peak"
+        names = "received", "returned", "held", "lingering", "handed", "unsaved_output", "forward_peak", "loss_peak"
         shrunk: dict[str, Any] = {name: getattr(self, name) * rows // self.rows for name in names}
         deferred = [work._replace(held=work.held * rows // self.rows) for work in self.deferred]
         return replace(self, **shrunk, deferred=deferred, rows=rows)
+
+    def with_units(self, units: Sequence[UnitInSegment]) -> Segment:
+        """The same run of units, at other costs."""
+        changed = make_segment(self.stage, units, rows=self.rows, is_first=not self.received)
+        changed.make_gradients_in_forward(self.forward_gradients)
+        return changed
 
     def make_gradients_in_forward(self, n_bytes: int) -> None:
         """A fused loss makes the head's gradients before the backward pass begins."""
@@ -73,15 +82,19 @@ class Segment:
         self.gradients_at_peak = max(self.gradients_at_peak - early, 0)
         self.first_backward_peak = max(self.first_backward_peak - early, self.backward_peak)
 
-# %% ../../../nbs/planning/costs/segments.ipynb #95e1ec08
-def _add_forward(segment: Segment, costs: Sequence[UnitCost]) -> None:
-    level = segment.received
+# %% ../../../nbs/planning/costs/segments.ipynb #18e7d324
+def _add_forward(segment: Segment, costs: Sequence[UnitCost], fetched: int) -> None:
+    level = segment.received + fetched
     unsaved = 0  # The last unit's output, which lives until the next has read it
     for cost in costs:
-        start = level + max(unsaved, segment.lingering)  # The one may be the other.
-        segment.forward_peak = max(segment.forward_peak, start + cost.forward.peak - cost.casts)
+        if cost.is_loss:
+            segment.loss_peak = level + unsaved + cost.forward.peak
+        else:
+            start = level + max(unsaved, segment.lingering)  # The one may be the other.
+            segment.forward_peak = max(segment.forward_peak, start + cost.forward.peak - cost.casts)
         level += cost.saved
-        unsaved = cost.unsaved_output
+        if not cost.returns_input:
+            unsaved = cost.unsaved_output
         segment.lingering += cost.lingering
         segment.forward_seconds += cost.forward.seconds
         segment.forward_launches += cost.forward.launches
@@ -90,10 +103,11 @@ def _add_forward(segment: Segment, costs: Sequence[UnitCost]) -> None:
         segment.has_backward |= cost.has_backward
     if segment.has_backward:
         segment.held = level + unsaved
+        segment.unsaved_output = unsaved
     else:
         segment.handed = unsaved
 
-# %% ../../../nbs/planning/costs/segments.ipynb #4e38c1e6
+# %% ../../../nbs/planning/costs/segments.ipynb #28eb1639
 class UnitInSegment(NamedTuple):
     """A unit's traced cost, with what depends on its neighbours."""
 
@@ -103,6 +117,7 @@ class UnitInSegment(NamedTuple):
     tied_overcount: int = 0
     # Within one segment, autograd keeps a tied weight's later gradient until its first user's is made.
     tied_waiting: int = 0
+    fetched: int = 0  # Arguments from an earlier segment that no unit before it in this one has read
 
 
 def _add_backward(segment: Segment, units: Sequence[UnitInSegment]) -> None:
@@ -135,10 +150,10 @@ def _add_backward(segment: Segment, units: Sequence[UnitInSegment]) -> None:
 
 def make_segment(stage: int, units: Sequence[UnitInSegment], *, rows: int, is_first: bool) -> Segment:
     """The costs of `units`, run one after the other on one device."""
-    segment = Segment(stage, rows=rows)
+    segment = Segment(stage, rows=rows, units=units)
     if not is_first:
         segment.received = units[0].cost.inputs
         segment.returned = units[0].cost.input_gradients
-    _add_forward(segment, [unit.cost for unit in units])
+    _add_forward(segment, [unit.cost for unit in units], sum(unit.fetched for unit in units))
     _add_backward(segment, units)
     return segment
