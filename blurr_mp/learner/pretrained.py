@@ -35,14 +35,7 @@ from ..model.hf_internals import is_peft
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/pretrained.ipynb #9bf16ed4
-def _name_labels(core: Any, dls: object) -> None:
-    vocab, config = getattr(dls, "vocab", None), core.config
-    if not core.can_generate() and vocab is not None and len(vocab) == config.num_labels:
-        config.id2label = dict(enumerate(map(str, vocab)))
-        config.label2id = {label: index for index, label in config.id2label.items()}
-
-
+# %% ../../nbs/learner/pretrained.ipynb #f7792a17
 def _hf_model(learn: Learner) -> Any:
     """The user may have put the result of `merge_and_unload()` in the wrapper's place."""
     return getattr(learn.model, "hf_model", learn.model)
@@ -71,13 +64,12 @@ def _write_tokenizer(learn: Learner, made: Path) -> None:
     if tokenizer := find_tokenizer(learn.dls):
         tokenizer.save_pretrained(made)
 
-# %% ../../nbs/learner/pretrained.ipynb #e8cae177
+# %% ../../nbs/learner/pretrained.ipynb #03961707
 def save_folder(learn: Learner, engine: Engine, folder: Path) -> None:
     """Write the model, its label names and its tokenizer into `folder`, a resolved path. All processes call it."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. save_pretrained needs a folder.")
     check_same_model(learn, engine)
-    _name_labels(engine.core, learn.dls)
 
     def write(weights: Mapping[str, Tensor]) -> None:
         with scratch_for(folder) as scratch:

@@ -17,6 +17,7 @@ import transformers as hf
 from fastai.callback.core import Callback
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.learner import load_learner
+from fastai.losses import BCEWithLogitsLossFlat
 from fastai.optimizer import Adam, OptimWrapper, ranger
 from hardware import vgpu
 from oracle import assert_same, learner, plain_logits, plain_loss, weights
@@ -199,7 +200,8 @@ def test_a_lora_classifier_opens_with_its_labels(family, options):
     labels = {"id2label": {0: "pos", 1: "neg", 2: "mid"}, "problem_type": "multi_label_classification"}
     base = hf.AutoModelForSequenceClassification.from_pretrained("base", **labels)
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, **options))
-    learn = small_learner(model)
+    inputs, classes = batches(model)[0]
+    learn = learner(model, [(inputs, torch.eye(3)[classes])], loss_func=BCEWithLogitsLossFlat())
     learn.fit(1)
     learn.save_pretrained("out")
     learn.save_pretrained("out")
@@ -506,7 +508,7 @@ def host_state(learn):
 @pytest.mark.parametrize("has_room", [True, False])
 def test_offloaded_state_is_pinned_where_there_is_room(has_room, monkeypatch):
     if not has_room:
-        monkeypatch.setattr("blurr_mp.learner.optimizer.room_on", lambda _: 1000)
+        monkeypatch.setattr("blurr_mp.learner.optimizer.host_room", lambda processes: 1000)
     offloaded, resident = (
         small_learner(opt_func=FusedAdamW, callback={"offload_optimizer": on}) for on in (True, False)
     )

@@ -62,3 +62,11 @@ def test_a_rank_that_miscalculates_fails_on_every_rank():
     with mock.patch.object(F, "silu", lambda x, **_: silu(x) * (1 + 0.05 * dist.get_rank())):
         status, out = check(only="Training with pp")
     assert status == 1 and ("FAILED   Training with pp=2" in out) == (dist.get_rank() == 0)
+
+
+@pytest.mark.virtual
+@pytest.mark.on_ranks(2)
+def test_ranks_on_accelerators_try_their_links_and_their_peaks():
+    status, out = check(only=("Links", "Memory"))
+    assert status == 0, out
+    assert ("ok       Memory: On rank 0, vgpu:0 peaked" in out) == (dist.get_rank() == 0)
