@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
-from fastai.learner import Learner
+from fastai.learner import Learner, SkipToEpoch
 from torch import nn
 from torch.utils import _python_dispatch, _pytree
 from zoo import tiny
 
 import blurr_mp
+from blurr_mp.learner import fastai_internals
 from blurr_mp.model import hf_internals
 
 # For each method of `Learner`: its parameters, and a method that must call it.
@@ -79,6 +80,8 @@ PROBES = {
     "_can_record_outputs": lambda: tiny("mixtral").model._can_record_outputs["router_logits"].index == 0,
     "_version": counts_writes,
     "_grouped_mm": lambda: "torch._grouped_mm" in inspect.getsource(F.grouped_mm),
+    "_to_copy": lambda: torch.ops.aten._to_copy(torch.ones(1), dtype=torch.int).dtype == torch.int,
+    "_fused_sdp_choice": lambda: torch._fused_sdp_choice(*torch.ones(3, 1, 1, 2, 8), dropout_p=0.1) == 0,
     "_unsafe_view": lambda: not torch.ops.aten._unsafe_view.default.is_view,
     "_local_scalar_dense": lambda: torch.ops.aten._local_scalar_dense(torch.tensor(3)) == 3,
     "_python_dispatch": lambda: hasattr(_python_dispatch.TorchDispatchMode, "__torch_dispatch__"),
@@ -119,6 +122,12 @@ def test_transformers_knows_the_kernels_that_a_dry_run_chooses():
     model = tiny("mixtral")
     hf_internals.use_dense_experts(model)
     assert model.get_correct_experts_implementation(model.config._experts_implementation) == "grouped_mm"
+
+
+def test_fastai_skips_to_an_epoch_with_a_callback():
+    learn = Learner(DataLoaders([], []), nn.Linear(1, 1), nn.MSELoss())
+    assert fastai_internals.first_epoch(learn) == 0
+    assert fastai_internals.first_epoch(learn.add_cb(SkipToEpoch(3))) == 3
 
 
 def test_fastai_fires_an_event_as_we_do():

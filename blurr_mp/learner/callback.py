@@ -37,8 +37,8 @@ from ..planning.plan import Plan
 # %% auto #0
 __all__ = ['ModelParallelCallback']
 
-# %% ../../nbs/learner/callback.ipynb #49926d88
-EXPORT_FORMAT = 2
+# %% ../../nbs/learner/callback.ipynb #2a09b650
+EXPORT_FORMAT = 3
 
 
 def dispatch(cb: ModelParallelCallback, learn: Learner, method: str, *args: Any, **kwargs: Any) -> Any:

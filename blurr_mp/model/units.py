@@ -45,7 +45,7 @@ def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Parameters and buffers under each of their names."""
     return chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False))
 
-# %% ../../nbs/model/units.ipynb #6301f177
+# %% ../../nbs/model/units.ipynb #1062ffab
 @dataclass(frozen=True)
 class Structure:
     """A model's units, and the shapes that pass between them."""
@@ -55,6 +55,7 @@ class Structure:
     probe: Sizes  # Of the dry run
     logits_shape: tuple[int, ...]  # For `probe`; empty for a model without a head
     fusable_head: str | None  # The linear layer whose output is the logits of every token, unchanged
+    has_side_inputs: bool = False  # Whether a block reads what weights other than the block before it computed
 
     @cached_property
     def blocks(self) -> tuple[Unit, ...]:

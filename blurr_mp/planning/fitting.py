@@ -170,7 +170,7 @@ class Search(ABC):
         """The same kind of search, on other terms."""
         return type(self)(costs or self.costs, hardware or self.hardware, choices or self.choices)
 
-# %% ../../nbs/planning/fitting.ipynb #b78ed3f9
+# %% ../../nbs/planning/fitting.ipynb #ba1ce568
 def _is_as_safe(plan: Plan, earlier: Plan | None) -> bool:
     """Whether `plan` fits with no last resort that `earlier` did without."""
     if earlier is None or not plan.fits:
@@ -199,4 +199,4 @@ def plan_to_run(
     if warns:
         for message in messages:
             warnings.warn(message, stacklevel=2)
-    return replace(plan, _options=options)
+    return replace(plan, _options=options, _speeds=search.costs.speeds)

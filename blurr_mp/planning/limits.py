@@ -21,7 +21,14 @@ from ..step.tensor_survey import survey_split
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/planning/limits.ipynb #2d3df998
+# %% ../../nbs/planning/limits.ipynb #c35b0d85
+def why_not_stages(structure: Structure) -> str | None:
+    """Against `pp`, whose stages hand on nothing but one block's output."""
+    if not structure.has_side_inputs:
+        return None
+    return "its blocks read more than the output of the block before. Use dp with shard=True, or one process"
+
+
 def why_blocks_are_skipped(core: nn.Module) -> str | None:
     """Against `shard` and `pp`."""
     for module in core.modules():
@@ -94,7 +101,7 @@ def why_slices_would_show(modules: Mapping[str, nn.Module], sliced: frozenset[st
             return reason
     return None
 
-# %% ../../nbs/planning/limits.ipynb #e5c6731a
+# %% ../../nbs/planning/limits.ipynb #f1e4ddef
 class Limits(NamedTuple):
     """For each option, why it cannot be used, if it cannot."""
 
@@ -123,11 +130,13 @@ class Limits(NamedTuple):
         return next((f"{option}: {reason}" for option, is_used, reason in options if is_used and reason), None)
 
 
-def limits_of(core: nn.Module, why_not_tp: str | None) -> Limits:
+def limits_of(core: nn.Module, structure: Structure, why_not_tp: str | None) -> Limits:
     """Of a model, or of a rank's part of one."""
     skips = why_blocks_are_skipped(core)
     why_not_shard = skips or why_weights_must_stay_whole(core.named_parameters())
-    return Limits(shard=why_not_shard, pp=skips, tp=why_not_tp, overlap=why_not_overlap(core))
+    return Limits(
+        shard=why_not_shard, pp=skips or why_not_stages(structure), tp=why_not_tp, overlap=why_not_overlap(core)
+    )
 
 
 def why_not_slice(core: Any, structure: Structure) -> str | None:

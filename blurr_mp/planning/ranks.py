@@ -60,7 +60,7 @@ def _as_options(layout: Layout, overlap: bool) -> dict[str, Any]:
         options["overlap"] = overlap
     return options
 
-# %% ../../nbs/planning/ranks.ipynb #abb939ca
+# %% ../../nbs/planning/ranks.ipynb #06c00245
 class RanksSearch(Search):
     """Plans a job for one process on each device. The devices are taken to be alike."""
 
@@ -72,7 +72,7 @@ class RanksSearch(Search):
         limits: Limits | None = None,  # Of the real model, where the costs are of a twin, which has no hooks
     ) -> None:
         super().__init__(costs, hardware, choices)
-        self.limits = limits or limits_of(costs.core, why_not_slice(costs.core, self.structure))
+        self.limits = limits or limits_of(costs.core, self.structure, why_not_slice(costs.core, self.structure))
         self.room = min(hardware.room)
         self._costs_by_tp = {1: costs}
 
@@ -190,20 +190,22 @@ class RanksSearch(Search):
         stages = choices.block_stages or self._divide(layout, self.job.micro_batch_rows(count, layout.dp), offload)
         costs = RankCosts(self._costs(layout.tp), layout, stages, count)
 
-        def usage(checkpointed: frozenset[int]) -> list[Usage]:
+        def usage(checkpointed: frozenset[int], overlap: bool = False) -> list[Usage]:
             segments, bucket_bytes = costs.segments(checkpointed), choices.bucket_bytes
             return [
-                costs.usage(segments, rank, offload=offload, bucket_bytes=bucket_bytes) for rank in range(layout.pp)
+                costs.usage(segments, rank, offload=offload, bucket_bytes=bucket_bytes, overlap=overlap)
+                for rank in range(layout.pp)
             ]
 
         checkpointed = choices.checkpointed
         if checkpointed is None:
             checkpointed = fewest_checkpointed(costs.blocks, lambda some: [u.total > self.room for u in usage(some)])
-        segments, peaks = costs.segments(checkpointed), usage(checkpointed)
+        segments = costs.segments(checkpointed)
 
         times = RankTimes(costs, segments, hardware.ranks_per_node)
         wants_overlap = hardware.accelerated and times.overlap_pays if choices.overlap is None else choices.overlap
         overlap = layout.tp > 1 and wants_overlap and not self.limits.overlap
+        peaks = usage(checkpointed, overlap)
         pp_ranks = [position.pp for position in layout.positions()]
         return Plan(
             title="",

@@ -59,7 +59,7 @@ def _shows_logits_to_user(core: Any, shortcuts: Shortcuts) -> bool:
     is_watched = oddity(core) or (head is not None and foreign_hooks(head))
     return bool(is_watched) or not shortcuts.allows(Shortcut.SKIPPING_PEFT)
 
-# %% ../../../nbs/engines/ranks/spread.ipynb #8e59a6a2
+# %% ../../../nbs/engines/ranks/spread.ipynb #cd0ec342
 class SpreadModel:
     """This rank's part of the model, and the means to run it."""
 
@@ -110,7 +110,9 @@ class SpreadModel:
         if self.layout.tp > 1:
             why_not_tp = why_layers_are_not_plain(modules, self._sliced_layers)
             why_not_tp = why_not_tp or why_slices_would_show(modules, self._sliced_modules)
-        limits_of(self.core, why_not_tp).check(self.core, self.layout, overlap=execution_of(self.plan).overlap)
+        limits_of(self.core, self.structure, why_not_tp).check(
+            self.core, self.layout, overlap=execution_of(self.plan).overlap
+        )
 
     def _begin_pass(self, purpose: str, shortcuts: Shortcuts) -> bool:
         """Meet the other ranks. Returns whether any has hooks on its gradients."""
