@@ -1,7 +1,7 @@
 """Every causal and encoder-decoder language model that transformers lists, shrunk, against plain PyTorch.
 
-Each family trains on a batch padded on the right and on one padded on the left: pipelined over two virtual devices, and on
-two CPU ranks with `pp=2` and, where transformers has a plan for it, with `tp=2`. Every run is a forked process.
+Each family trains on a batch padded on the right and on one padded on the left: pipelined over two virtual devices,
+and on two CPU ranks with `pp=2` and, where transformers has a plan for it, with `tp=2`. Every run is a forked process.
 """
 
 import copy
@@ -173,7 +173,7 @@ def verdicts_on(kind: str, model_type: str, layouts: list[str]) -> dict[str, Ver
 
 
 def warm_up() -> None:
-    """Import and build, once for all forks, what a plan needs. No backward pass runs, as its threads cannot be forked."""
+    """Import what a plan needs, once for all forks. No backward pass runs, because its threads cannot be forked."""
     torch.set_num_threads(1)
     config = hf.LlamaConfig(hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2)
     parallelize(hf.LlamaForCausalLM(config), ["cpu"])

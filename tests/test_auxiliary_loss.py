@@ -70,19 +70,17 @@ def test_a_hook_on_the_model_finds_it_in_the_output():
 
 def switch():
     sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 2, "num_decoder_layers": 2, "num_heads": 2}
-    config = hf.SwitchTransformersConfig(
-        vocab_size=VOCAB, num_experts=2, num_sparse_encoder_layers=1, num_sparse_decoder_layers=1, dropout_rate=0.0,
-        router_jitter_noise=0.0, router_aux_loss_coef=0.5, decoder_start_token_id=PAD, output_router_logits=True, **sizes
-    )  # fmt: skip
+    experts = {"num_experts": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+    routers = {"router_jitter_noise": 0.0, "router_aux_loss_coef": 0.5, "output_router_logits": True}
+    tokens = {"vocab_size": VOCAB, "decoder_start_token_id": PAD}
+    config = hf.SwitchTransformersConfig(dropout_rate=0.0, **sizes, **experts, **routers, **tokens)
     return hf.SwitchTransformersForConditionalGeneration(config)
 
 
 def bamba():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = hf.BambaConfig(
-        vocab_size=VOCAB, num_hidden_layers=2, attn_layer_indices=[0, 1], mamba_n_heads=2, z_loss_coefficient=0.1, **sizes
-    )  # fmt: skip
-    return hf.BambaForCausalLM(config)
+    layers = {"num_hidden_layers": 2, "attn_layer_indices": [0, 1], "mamba_n_heads": 2}
+    return hf.BambaForCausalLM(hf.BambaConfig(vocab_size=VOCAB, z_loss_coefficient=0.1, **sizes, **layers))
 
 
 @pytest.mark.parametrize("make", [switch, bamba])

@@ -72,7 +72,7 @@ REMEDIES = (
     "the batch size."
 )
 
-# %% ../../nbs/engines/interface.ipynb #590dd981
+# %% ../../nbs/engines/interface.ipynb #d06fcbe1
 class Engine(ABC):
     """Runs one model. The defaults are those of a process that holds all of it."""
 
@@ -291,7 +291,8 @@ class Engine(ABC):
         """The refusal for a model whose result differs even without shortcuts."""
         return (
             f"{type(self.core).__name__} cannot be trained exactly: even without any shortcut, a trial on a few rows "
-            f"{effect}. Look for a hook or a patch that keeps state between calls. To train regardless, give verify=False."
+            f"{effect}. Look for a hook or a patch that keeps state between calls. To train regardless, give "
+            "verify=False."
         )
 
     # For the user

@@ -56,7 +56,7 @@ class Fingerprinter:
             reduced = (reduced * self._signs_for(tensor, dim, part)).sum(-2)
         return reduced
 
-# %% ../../nbs/engines/readings.ipynb #9e908416
+# %% ../../nbs/engines/readings.ipynb #12b6e3aa
 class Mark(NamedTuple):
     """A tensor's fingerprint, on the host."""
 
@@ -67,7 +67,7 @@ class Mark(NamedTuple):
 
 def brought_home(numbers: Mapping[str, Tensor], numels: Mapping[str, int]) -> dict[str, Mark]:
     """With one copy from each device."""
-    marks = {}
+    marks: dict[str, Mark] = {}
     for device in {tensor.device for tensor in numbers.values()}:
         names = [name for name, tensor in numbers.items() if tensor.device == device]
         rows = torch.stack([numbers[name] for name in names]).cpu()

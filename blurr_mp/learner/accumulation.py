@@ -18,7 +18,7 @@ from ..step.batches import Batch
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/accumulation.ipynb #9e11e952
+# %% ../../nbs/learner/accumulation.ipynb #12c97b7c
 def _accumulator(learn: Learner) -> GradientAccumulation | None:
     """The callback, unless a subclass weights the batches in a way of its own."""
     found = (cb for cb in learn.cbs if isinstance(cb, GradientAccumulation) and cb.run and cb.run_train)
@@ -47,4 +47,4 @@ class Window:
             for weight in weights:
                 if weight.grad is not None:
                     local_part(weight.grad).mul_(before / self.targets)
-        return own / self.targets * cb.n_acc / len(batch.rows)
+        return own / self.targets * float(cb.n_acc) / len(batch.rows)

@@ -55,9 +55,9 @@ def _positions_that_count(batch: Batch) -> Tensor:
     labelled = (target != IGNORED for target in batch.targets if getattr(target, "shape", None) == mask.shape)
     return torch.stack([mask != 0, *labelled]).any(0)[..., None].float()
 
-# %% ../../nbs/learner/trial.ipynb #33a668ce
+# %% ../../nbs/learner/trial.ipynb #545b0aed
 class Trial:
-    """One small batch. Each pass over it must be made within `session`."""
+    """One small batch. Each pass over it must be made within `isolated`."""
 
     def __init__(
         self,
@@ -83,14 +83,19 @@ class Trial:
         return HALF_PRECISION if self.precision.autocast or has_halves or rounds_products else FULL_PRECISION
 
     @contextmanager
-    def session(self) -> Iterator[None]:
+    def isolated(self) -> Iterator[None]:
         """Afterwards the gradients, buffers and generators are as they were."""
         engine = self.engine
-        with keeping_generators(engine.devices), keeping_host_generators(), gradients_set_aside(engine.core):
-            with torch.inference_mode(False), torch.set_grad_enabled(self.has_backward):
-                self._snapshot = ModelSnapshot(engine.core)
-                with FP32.autocasting(engine.devices):
-                    yield
+        with (
+            keeping_generators(engine.devices),
+            keeping_host_generators(),
+            gradients_set_aside(engine.core),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(self.has_backward),
+            FP32.autocasting(engine.devices),
+        ):
+            self._snapshot = ModelSnapshot(engine.core)
+            yield
 
     @contextmanager
     def _one_pass(self, evaluates: bool) -> Iterator[None]:
@@ -138,11 +143,10 @@ class Trial:
 
     def plain(self, *, evaluates: bool = False, disturbed: bool = False) -> Reading:
         """`disturbed`: with a rounding error added to the embeddings, to see how much one of those matters."""
-        engine = self.engine
-        with self._one_pass(evaluates), self._disturbance() if disturbed else nullcontext():
-            with engine.plain_path() as path:
-                loss, logits = self._on_logits(lambda: path.forward(self.batch, self.scoring.auxiliary), path.backward)
-                return self._reading(loss, logits, path.gradient_marks())
+        disturbance = self._disturbance() if disturbed else nullcontext()
+        with self._one_pass(evaluates), disturbance, self.engine.plain_path() as path:
+            loss, logits = self._on_logits(lambda: path.forward(self.batch, self.scoring.auxiliary), path.backward)
+            return self._reading(loss, logits, path.gradient_marks())
 
     def fast(self, shortcuts: Shortcuts, *, evaluates: bool = False) -> Reading:
         engine, scoring = self.engine, self.scoring.within(shortcuts)

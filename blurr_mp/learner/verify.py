@@ -28,7 +28,7 @@ from ..step.shortcuts import Bar, Shortcut, Shortcuts
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/verify.ipynb #b01eb288
+# %% ../../nbs/learner/verify.ipynb #39ba95ff
 NOISE_MARGIN = 4  # A difference counts if it is so many times what a rounding error makes.
 RANDOM = 25  # With noise of so many times the tolerance, a comparison says nothing.
 
@@ -54,7 +54,8 @@ class _Search:
 
     def _noise(self, plain: Reading) -> float:
         disturbed = self.trial.plain(evaluates=self.evaluates, disturbed=True)
-        return largest_difference(disturbed, plain, self.trial.tolerance).excess
+        first_copies = {name: mark._replace(on_other_ranks=None) for name, mark in disturbed.gradients.items()}
+        return largest_difference(disturbed._replace(gradients=first_copies), plain, self.trial.tolerance).excess
 
     def allow_for_noise(self) -> bool:
         """False if the model is too random to be compared with itself."""
@@ -82,18 +83,17 @@ class _Search:
                 faults.append(Bar(shortcut, f"in a trial on a few rows it {effect}"))
         return faults
 
-# %% ../../nbs/learner/verify.ipynb #d8d458ae
-def _code_of(function: Any) -> Hashable:
-    code: Hashable = getattr(getattr(function, "func", function), "__code__", type(function))
-    return code
+# %% ../../nbs/learner/verify.ipynb #1cb4168c
+def _code_of(function: Any) -> object:
+    return getattr(getattr(function, "func", function), "__code__", type(function))
 
 
-def _subject(engine: Engine, loss_func: object) -> Hashable:
+def _subject(engine: Engine, loss_func: object) -> object:
     modules = engine.hf_model.modules()
     code = tuple(tuple(map(_code_of, [module.forward, *foreign_hooks(module)])) for module in modules)
     return fingerprint(engine.core), code, type(loss_func)
 
-# %% ../../nbs/learner/verify.ipynb #57e814be
+# %% ../../nbs/learner/verify.ipynb #c14efc28
 class Verifier:
     """What the trials of one engine have shown."""
 
@@ -101,7 +101,7 @@ class Verifier:
         self.engine = engine
         self.faults: list[Bar] = []
         self.may_be_stale = True  # Set where the user has had a chance to change the model
-        self._subject: Hashable = None
+        self._subject: object = None
         self._tried: set[Hashable] = set()
         self._unsplit: tuple[Trial, Reading] | None = None
 
@@ -132,9 +132,9 @@ class Verifier:
         """Its position, and its plain reading."""
         *others, last = trials if trials[0].engine.runs_alone else trials[:1]
         for position, trial in enumerate(others):
-            with suppress(Exception), trial.session():
+            with suppress(Exception), trial.isolated():
                 return position, trial.plain()
-        with last.session():
+        with last.isolated():
             return len(others), last.plain()
 
     def read_unsplit(self, batch: Batch, scoring: Scoring, loss_func: Any, precision: Precision) -> None:
@@ -175,7 +175,7 @@ class Verifier:
 
     def _faults_in(self, trial: Trial, expected: Reading, suspects: list[Shortcut]) -> list[Bar]:
         allowed, search = self.engine.shortcuts, _Search(trial, expected)
-        with trial.session():
+        with trial.isolated():
             if expected.is_blank or not search.mismatch(allowed):
                 return []
             if not search.allow_for_noise():

@@ -28,7 +28,7 @@ from .without_data import WithoutData, autocast_dtype, autocast_on_meta
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/model/dry_run.ipynb #275ebaa8
+# %% ../../nbs/model/dry_run.ipynb #bd05de45
 class _Repeat(nn.Module):
     """Stands for a block like an earlier one, and returns what the last real block returned."""
 
@@ -49,6 +49,9 @@ def _blank_copy(core: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> An
     replacements[id(state_of(core))] = ModelState()
     for module in core.modules():
         replacements |= {id(table): OrderedDict() for table in hook_tables(module)}
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:  # A pruned weight is such an attribute.
+                replacements[id(value)] = blank_weight(value).requires_grad_()
     for tensor in chain(core.parameters(), core.buffers()):
         replacements[id(tensor)] = blank_weight(tensor)
     return copy.deepcopy(core, replacements)

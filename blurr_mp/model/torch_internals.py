@@ -73,7 +73,12 @@ def without_torch_function() -> Any:
     """A context in which tensor subclasses act as plain tensors."""
     return torch._C.DisableTorchFunctionSubclass()
 
-# %% ../../nbs/model/torch_internals.ipynb #4082e395
+# %% ../../nbs/model/torch_internals.ipynb #b5e418e0
+def writes_to(tensor: Tensor) -> int:
+    """How often `tensor`, or a view of the same memory, has been changed in place."""
+    return int(tensor._version)
+
+
 def next_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 

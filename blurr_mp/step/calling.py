@@ -57,7 +57,7 @@ def call_whole(model: Any, batch: Batch, device: torch.device, *, with_auxiliary
     logits = logits_of(output)
     return Output(logits, output.loss.to(logits.device) - _cross_entropy(core, logits, labels))
 
-# %% ../../nbs/step/calling.ipynb #6b27ccf2
+# %% ../../nbs/step/calling.ipynb #3a39aee5
 @dataclass(frozen=True)
 class Caller:
     """Calls one model on the micro-batches of one step."""
@@ -74,7 +74,8 @@ class Caller:
 
     def send(self, micro_batch: Batch, device: torch.device) -> dict[str, Any]:
         """The model's arguments, on their way to `device`."""
-        core, inputs = core_of(self.hf_model), micro_batch.inputs | ONE_PASS
+        core = core_of(self.hf_model)
+        inputs: dict[str, Any] = micro_batch.inputs | ONE_PASS
         if outputs_router_logits(core, inputs) and not oddity(core):
             inputs["output_router_logits"] = False  # Nobody would read the loss of one micro-batch.
         mirrors, decoder_ids = self.shortcuts.allows(Shortcut.MIRRORING), inputs.get("decoder_input_ids")

@@ -24,7 +24,7 @@ from .overrides import overriding
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/router_loss.ipynb #245ed9c3
+# %% ../../nbs/step/router_loss.ipynb #8409e164
 def router_sums(logits: Tensor, weights: Tensor, top_k: int) -> Tensor:
     """For one router's `logits`. `weights` is 1 for each token and 0 for padding."""
     probabilities = logits.reshape(len(weights), -1).softmax(-1)
@@ -37,7 +37,7 @@ def router_sums(logits: Tensor, weights: Tensor, top_k: int) -> Tensor:
 def balance(sums: Tensor) -> Tensor:
     """The loss before its coefficient."""
     shares, probabilities = (sums[:-1] / sums[-1].clamp(min=1)).view(2, -1)
-    return (shares * probabilities).sum() * len(shares)
+    return torch.sum(shares * probabilities) * len(shares)
 
 # %% ../../nbs/step/router_loss.ipynb #b14579eb
 class Routers(NamedTuple):

@@ -5,13 +5,12 @@ from unittest import mock
 
 import peft
 import pytest
-import torch
 import torch.distributed as dist
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation
 from oracle import assert_same, joined, learner, own_loss, plain_loss, plain_run
 from spreading import BASIC, DP, INTERLEAVED, OVERLAP, PP, SHARD, TP, StepLosses, assert_weights, layouts, spread
-from zoo import batch, batches, tiny, with_shared_keys, with_router_loss
+from zoo import batch, batches, tiny, with_router_loss, with_shared_keys
 
 from blurr_mp.engines.ranks.partition import Partition
 from blurr_mp.engines.ranks.stages import Stage
@@ -66,7 +65,9 @@ def test_the_routers_loss_with_a_callback_between_the_passes(layout):
 @layouts(*BASIC)
 def test_accumulated_batches_count_by_their_targets(layout):
     model = tiny("gpt2")
-    data = [batch(model, lengths, seed) for seed, lengths in enumerate([(3, 5), (40, 31), (2, 2), (9, 22, 4), (30, 4, 6)])]
+    data = [
+        batch(model, lengths, seed) for seed, lengths in enumerate([(3, 5), (40, 31), (2, 2), (9, 22, 4), (30, 4, 6)])
+    ]
     _, trained = plain_run(model, [joined(data[:3]), joined(data[3:])])
     learn = spread(model, data, layout, cbs=[GradientAccumulation(6)], valid=[])
     learn.fit(1)
@@ -112,7 +113,9 @@ def test_verify_turns_a_faulty_shortcut_off_on_all_ranks(layout):
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert_trains_exactly(model, in_layout(layout))
     said = [str(warning.message) for warning in caught if " is off" in str(warning.message)]
-    assert [message.partition(" is off")[0] for message in said] == (["Trimming padding"] if dist.get_rank() == 0 else [])
+    assert [message.partition(" is off")[0] for message in said] == (
+        ["Trimming padding"] if dist.get_rank() == 0 else []
+    )
 
 
 @pytest.mark.on_ranks(2)

@@ -219,7 +219,7 @@ class _SpreadingEngine(Engine):
             self.core.save_pretrained = self.hf_model.save_pretrained = _refuse_to_save
         return spread
 
-# %% ../../../nbs/engines/ranks/engine.ipynb #d04cec4a
+# %% ../../../nbs/engines/ranks/engine.ipynb #a37d250c
 class RanksEngine(_SpreadingEngine):
     """Drives this rank's device, in step with the other ranks."""
 
@@ -349,8 +349,8 @@ class RanksEngine(_SpreadingEngine):
 
     def why_inexact(self, effect: str) -> str:
         return (
-            f"{type(self.core).__name__} cannot be run exactly as {self.layout}: a trial on a few rows {effect}. Choose "
-            f"another layout, such as dp={self.world.size}, or start the script without torchrun."
+            f"{type(self.core).__name__} cannot be run exactly as {self.layout}: a trial on a few rows {effect}. "
+            f"Choose another layout, such as dp={self.world.size}, or start the script without torchrun."
         )
 
     # For the user
