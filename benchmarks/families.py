@@ -13,7 +13,7 @@ import socket
 import sys
 import traceback
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -42,6 +42,9 @@ FAILURES = ("WRONG", "CRASH")
 class Verdict(NamedTuple):
     word: str  # "exact", "refused", "no plan", "not shrunk", or one of FAILURES
     detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.word}: {self.detail}" if self.detail else self.word
 
 
 class Losses(Callback):
@@ -172,6 +175,17 @@ def verdicts_on(kind: str, model_type: str, layouts: list[str]) -> dict[str, Ver
     return verdicts
 
 
+def grouped(results: dict[str, dict[str, Verdict]]) -> list[dict[str, str]]:
+    """The manual's table: a row for each combination of verdicts, the commonest first."""
+    names = defaultdict(list)
+    for name, verdicts in results.items():
+        shown = (verdict.word if verdict.word == "not shrunk" else str(verdict) for verdict in verdicts.values())
+        names[tuple(shown)].append(re.sub(r"ForCausalLM$|LMHeadModel$", "", name).replace("ForConditionalGeneration", "*"))
+    layouts = list(next(iter(results.values())))
+    rows = sorted(names.items(), key=lambda item: (item[0][0] == "not shrunk", -len(item[1])))
+    return [dict(zip(layouts, shown, strict=True)) | {"Models": ", ".join(models)} for shown, models in rows]
+
+
 def warm_up() -> None:
     """Import what a plan needs, once for all forks. No backward pass runs, because its threads cannot be forked."""
     torch.set_num_threads(1)
@@ -187,9 +201,10 @@ def main(patterns: list[str]) -> None:
 
     def row(name: str, family: tuple[str, str]) -> dict[str, str]:
         results[name] = verdicts_on(*family, layouts)
-        return {"Model": name} | {layout: ": ".join(filter(None, found)) for layout, found in results[name].items()}
+        return {"Model": name} | {layout: str(found) for layout, found in results[name].items()}
 
     print_table("Each family against plain PyTorch.", (row(*item) for item in choose(families(), patterns).items()))
+    print_table("The families, by their verdict.", grouped(results))
     counts = {layout: Counter(verdicts[layout].word for verdicts in results.values()) for layout in layouts}
     words = ["exact", "refused", *FAILURES, "no plan", "not shrunk"]
     print_table("In all.", ({"Layout": name} | {w: str(count[w]) for w in words} for name, count in counts.items()))

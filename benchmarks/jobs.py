@@ -63,7 +63,7 @@ class Job:
 
     def run(self) -> tuple[Plan, Step]:
         """Train with the callback: the plan that it made, and the second step."""
-        callback = ModelParallelCallback(verify=False, **self.options)  # Hollow tensors have no values to compare.
+        callback = ModelParallelCallback(**self.options)
         with vgpu.hollow(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The optimizer's state is offloaded")  # The plan says so too.
             step = train(*self.build(), self.capacities, callback, precision="bf16")

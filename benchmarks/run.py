@@ -18,6 +18,7 @@ SECTIONS = {
     "host_time": 1,
     "one_device": 1,
     "two_ranks": 2,
+    "families": 1,
 }
 
 

@@ -12,6 +12,8 @@ website:
         contents:
           - guides/checking.ipynb
           - guides/device_maps.ipynb
+          - guides/supported_models.ipynb
+          - guides/same_results.ipynb
           - guides/will_it_fit.ipynb
           - guides/several_processes.ipynb
           - guides/saving.ipynb

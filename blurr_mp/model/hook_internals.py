@@ -11,8 +11,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .torch_internals import hook_tables
-
 # %% auto #0
 __all__ = []
 
@@ -40,17 +38,7 @@ def without_gradient_hooks(params: Iterable[Tensor]) -> Iterator[None]:
         for table, hooks in zip(tables, contents, strict=True):
             table.update(hooks)
 
-# %% ../../nbs/model/hook_internals.ipynb #7c5cc798
-def _is_for_summary(hook: object) -> bool:
-    function = getattr(getattr(hook, "__self__", None), "hook_func", None)
-    return getattr(function, "__module__", None) == "fastai.callback.hook" and "layer_info." in repr(function)
-
-
-def is_watched(module: nn.Module) -> bool:
-    """Whether `module` has a forward or backward hook that may depend on the values that it is shown."""
-    return any(not _is_for_summary(hook) for table in hook_tables(module) for hook in table.values())
-
-
+# %% ../../nbs/model/hook_internals.ipynb #b3565cd3
 def is_patched(module: nn.Module) -> bool:
     """Whether this instance has a `forward` that may compute something else than its class's."""
     if "forward" not in vars(module) or hasattr(module, "_kernel_repo"):

@@ -86,13 +86,8 @@ def keeping_current_device(core: nn.Module) -> AbstractContextManager[None]:
     is_accelerated = any(device != str(CPU) for device in state_of(core).devices)
     return torch.accelerator.device_index(torch.accelerator.current_device_index() if is_accelerated else None)
 
-# %% ../../nbs/model/placing.ipynb #b7dcfd3d
+# %% ../../nbs/model/placing.ipynb #a4660451
 _OUR_HOOKS = (follow_weights, receive_batch, enter_device, leave_device)
-
-
-def has_foreign_hooks(module: nn.Module) -> bool:
-    """Whether anything but this library watches the module."""
-    return any(hook not in _OUR_HOOKS for table in hook_tables(module) for hook in table.values())
 
 
 def _remove_hooks(core: nn.Module) -> None:

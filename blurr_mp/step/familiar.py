@@ -16,7 +16,7 @@ from ..model.torch_internals import hook_tables
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/familiar.ipynb #81488107
+# %% ../../nbs/step/familiar.ipynb #062827ca
 _HOOK_OWNERS = (
     "torch.distributed.",
     "transformers.",
@@ -34,10 +34,16 @@ def is_written_in(function: Any, packages: tuple[str, ...]) -> bool:
     return True
 
 
+def _is_for_summary(hook: object) -> bool:
+    """`learn.summary()` hooks every layer, and only notes its sizes."""
+    function = getattr(getattr(hook, "__self__", None), "hook_func", None)
+    return getattr(function, "__module__", None) == "fastai.callback.hook" and "layer_info." in repr(function)
+
+
 def foreign_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """The hooks on `module` that may change what it computes, or keep what they see."""
     hooks = (hook for table in hook_tables(module) for hook in table.values())
-    return [hook for hook in hooks if not is_written_in(hook, _HOOK_OWNERS)]
+    return [hook for hook in hooks if not (is_written_in(hook, _HOOK_OWNERS) or _is_for_summary(hook))]
 
 
 def has_computed_weight(module: nn.Module) -> bool:

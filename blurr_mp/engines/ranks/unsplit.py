@@ -39,7 +39,7 @@ class _Lend(torch.autograd.Function):
         ctx.receive(grad)
         return None, None, None
 
-# %% ../../../nbs/engines/ranks/unsplit.ipynb #21b0d41b
+# %% ../../../nbs/engines/ranks/unsplit.ipynb #b69e99dd
 class _Lender:
     """Lends one model's weights to one device."""
 
@@ -51,7 +51,7 @@ class _Lender:
         self._fetchers: dict[int, Callable[[], Tensor]] = {}  # By the storage of each copy that is about to go
 
     def _fetch(self, weight: nn.Parameter) -> Tensor:
-        return weight.detach().to(self.device, self.dtypes[self.names[weight]])
+        return weight.detach().to(self.device).to(self.dtypes[self.names[weight]])
 
     def _receive(self, name: str, grad: Tensor) -> None:
         self.numbers[name] = self.numbers.get(name, 0) + self.fingerprint(grad)
