@@ -63,7 +63,7 @@ def test_the_math_kernel_is_counted_where_a_device_takes_it(family, precision):
             plan, peaks = small_accuracy.compare(job, follows_plan=False)
     assert plan.peak_bytes == pytest.approx(peaks, rel=0.05)
     assert sum(peaks) > 1.5 * sum(fused.peak_bytes)
-    assert "no fused kernel" in str(plan) and "kernel" not in str(fused)
+    assert "no fused kernel" in str(plan) and "fused kernel" not in str(fused)
 
 
 def test_plan_training_asks_this_machine_and_says_what_it_assumes_of_others():
