@@ -14,7 +14,7 @@ from .ledger import UnitCost
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/planning/costs/segments.ipynb #fc0262ea
+# %% ../../../nbs/planning/costs/segments.ipynb #e62a173b
 class DeferredWork(NamedTuple):
     """One block's deferred weight gradients."""
 
@@ -63,6 +63,8 @@ class Segment:
 
     def with_rows(self, rows: int) -> Segment:
         """For a smaller micro-batch: what it holds shrinks in proportion, and its passing peaks are taken to stay."""
+        if rows == self.rows:
+            return self
         names = "received", "returned", "held", "lingering", "handed", "unsaved_output", "forward_peak", "loss_peak"
         shrunk: dict[str, Any] = {name: getattr(self, name) * rows // self.rows for name in names}
         deferred = [work._replace(held=work.held * rows // self.rows) for work in self.deferred]
