@@ -89,7 +89,7 @@ class Reading(NamedTuple):
         numbers = [mark.numbers for mark in marks] or [torch.tensor(self.loss)]
         return not any(tensor.nan_to_num(0, 0, 0).any() for tensor in numbers)
 
-# %% ../../nbs/engines/readings.ipynb #2f2b109b
+# %% ../../nbs/engines/readings.ipynb #78b3239b
 class Tolerance(NamedTuple):
     loss: float  # Relative
     tensor: float  # Relative
@@ -97,6 +97,7 @@ class Tolerance(NamedTuple):
 
 
 FULL_PRECISION = Tolerance(loss=1e-4, tensor=2e-3, floor=5e-3)
+ROUNDED_PRODUCTS = Tolerance(loss=2e-3, tensor=2e-2, floor=2e-2)  # For TF32
 HALF_PRECISION = Tolerance(loss=2e-2, tensor=0.15, floor=0.1)
 
 

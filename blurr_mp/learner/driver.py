@@ -169,14 +169,14 @@ class _BatchDriver:
         with uninterrupted(), whole_tensor_norms(self.learn.opt, self.engine):
             step_optimizer(self.learn.opt, self.engine.offloads)
 
-# %% ../../nbs/learner/driver.ipynb #ff34b20c
+# %% ../../nbs/learner/driver.ipynb #9fcba5d6
 class Driver(_BatchDriver):
     """Takes the place of the methods of one `Learner` that `OVERRIDES` lists. Exported learners name them."""
 
     def __init__(self, learn: Learner, engine: Engine) -> None:
         super().__init__(learn, engine)
         self.logger = learn.logger
-        self.is_fitting = False
+        self.is_in_loop = False  # Whether a fit or one of fastai's events is under way
         self.paused: list[Callback] | None = None  # During an interlude, the callbacks of the fit around it
         self.failing_cleanly = CleanFailures(engine, self._after_failure)
 
@@ -206,6 +206,10 @@ class Driver(_BatchDriver):
 
     def announce(self, event: str) -> None:
         keep_in_step(self.learn, event, self.processes)
+        with setting(self, "is_in_loop", True):
+            self._announce(event)
+
+    def _announce(self, event: str) -> None:
         if self.paused is not None and event in OUTER_EVENTS:
             fire(self.learn, event, is_main=self.processes.is_main, but_for=self.paused)
             return
@@ -249,7 +253,7 @@ class Driver(_BatchDriver):
         self.is_first_step = True
         self.engine.abandon_step()  # Zeroed gradients would keep frozen weights decaying, and leftovers would count.
         try:
-            with self.failing_cleanly(), setting(self, "is_fitting", True):
+            with self.failing_cleanly(), setting(self, "is_in_loop", True):
                 check_same_weights(self.engine)
                 prepare_savers(self.learn, self.engine)
                 stock(self.learn, "fit")()
@@ -275,7 +279,7 @@ class Driver(_BatchDriver):
 
     @contextmanager
     def _apart_from_any_fit(self) -> Iterator[None]:
-        if not self.is_fitting:
+        if not self.is_in_loop:
             yield
             return
         model, engine = self.learn.model, self.engine

@@ -50,7 +50,7 @@ class _Scaler(torch.GradScaler):
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> float | None:
         return super().step(self._canonical(optimizer), *args, **kwargs)
 
-# %% ../../nbs/learner/precision.ipynb #87733c61
+# %% ../../nbs/learner/precision.ipynb #170b811f
 class MixedPrecision(fp16.MixedPrecision):
     """Exported learners of format 1 name this class."""
 
@@ -72,6 +72,7 @@ class MixedPrecision(fp16.MixedPrecision):
 
     def open_autocast(self) -> ExitStack:
         """Autocast lasts until `after_loss`, or until the returned context ends."""
+        self.autocast = ExitStack()
         self.autocast.enter_context(self.precision.autocasting(_engine(self.learn).devices))
         return self.autocast
 

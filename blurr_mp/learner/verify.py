@@ -93,7 +93,7 @@ def _subject(engine: Engine, loss_func: object) -> object:
     code = tuple(tuple(map(_code_of, [module.forward, *foreign_hooks(module)])) for module in modules)
     return fingerprint(engine.core), code, type(loss_func)
 
-# %% ../../nbs/learner/verify.ipynb #c14efc28
+# %% ../../nbs/learner/verify.ipynb #5190d210
 class Verifier:
     """What the trials of one engine have shown."""
 
@@ -109,7 +109,7 @@ class Verifier:
         engine = self.engine
         if self.may_be_stale and engine.processes.any(_subject(engine, loss_func) != self._subject):
             self.faults, self._tried = [], set()
-        self.may_be_stale = False
+        self.may_be_stale, self._unsplit = False, None
 
     def _trials(self, batch: Batch, scoring: Scoring, loss_func: Any, precision: Precision) -> list[Trial]:
         """The cheapest first. The others are for a model that cannot take it."""

@@ -18,7 +18,7 @@ from ..model.without_data import autocast_dtype
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/precision.ipynb #f50cdcce
+# %% ../../nbs/step/precision.ipynb #6e39c189
 @dataclass(frozen=True)
 class Precision:
     """The types of one job."""
@@ -57,6 +57,14 @@ class Precision:
         if trainable and self.autocast is None:  # Nothing would reconcile two types within one model.
             return list(narrow)
         return trainable
+
+
+def rounds_fp32_products() -> bool:
+    """Whether an accelerator is allowed to compute fp32 matrix products with fewer bits, as TF32 does."""
+    try:
+        return torch.get_float32_matmul_precision() != "highest"
+    except RuntimeError:  # It refuses to answer once the newer, per-backend setting has been used.
+        return True
 
 
 FP32 = Precision()
