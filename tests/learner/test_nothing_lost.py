@@ -201,7 +201,7 @@ def test_a_lora_classifier_opens_with_its_labels(family, options):
     base = hf.AutoModelForSequenceClassification.from_pretrained("base", **labels)
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, **options))
     inputs, classes = batches(model)[0]
-    learn = learner(model, [(inputs, torch.eye(3)[classes])], loss_func=BCEWithLogitsLossFlat())
+    learn = learner(model, [(inputs, torch.eye(3)[classes % 3])], loss_func=BCEWithLogitsLossFlat())
     learn.fit(1)
     learn.save_pretrained("out")
     learn.save_pretrained("out")
