@@ -18,11 +18,18 @@ def test_the_engine_applies_it_for_the_step_alone(checkpointing):
     model = tiny("gpt2")
     data = batches(model)
     expected, _ = plain_run(bent(tiny("gpt2")), data)
-    learn = learner(model, data, use_devices(2), cbs=[Record], callback={"checkpointing": checkpointing})
+    options = {"checkpointing": checkpointing, "verify": False}  # This transform changes the result, so that it shows.
+    learn = learner(model, data, use_devices(2), cbs=[Record], callback=options)
     with with_transform():
         learn.fit(1)
     assert_same(learn.record.steps, expected)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_verify_refuses_a_transform_that_changes_the_result():
+    model = tiny("gpt2")
+    with with_transform(), pytest.raises(ValueError, match="cannot be trained exactly"):
+        learner(model, batches(model), use_devices(2)).fit(1)
 
 
 def test_the_planner_counts_it():
