@@ -21,6 +21,7 @@ SLOW = {
     "network_bytes": 1e7,
     "launch_seconds": 0,
 }
+VERIFIED = {"verify": True}
 
 
 def _core(model):
@@ -93,9 +94,12 @@ class Record(Callback):
 
 
 def learner(model, batches, device_map=None, loss_func=None, cbs=(), callback=None, valid=None, **kwargs):
-    """A quiet `Learner` with SGD over ready batches, planned for `SLOW` devices. `callback` holds its options."""
+    """A quiet `Learner` with SGD over ready batches, planned for `SLOW` devices. `callback` holds its options.
+
+    `verify` is off unless they ask for it, because it would mend the faults that a test is looking for.
+    """
     loss_func = loss_func or (CrossEntropyLossFlat() if is_classifier(model) else LMLoss())
-    cbs = [ModelParallelCallback(device_map, **{"speeds": SLOW} | (callback or {})), *cbs]
+    cbs = [ModelParallelCallback(device_map, **{"speeds": SLOW, "verify": False} | (callback or {})), *cbs]
     dls = DataLoaders(batches, batches if valid is None else valid)
     learn = Learner(dls, model, loss_func, cbs=cbs, **{"opt_func": SGD, "splitter": hf_splitter, "lr": 0.1} | kwargs)
     learn.logger = lambda _: None

@@ -7,16 +7,14 @@ import torch
 import transformers as hf
 from fastai.callback.core import Callback
 from hardware import use_devices
-from oracle import assert_same, assert_trains_like_plain, learner, own_loss, plain_loss
+from oracle import VERIFIED, assert_same, assert_trains_like_plain, learner, own_loss, plain_loss
 from zoo import PAD, VOCAB, batches, tiny, with_router_loss
 
 from blurr_mp.all import LMLoss, TokenPerplexity
 
-UNVERIFIED = {"verify": False}
-
 
 def trains_like_transformers(model, options=None, **kwargs):
-    kwargs = {"device_map": use_devices(2), "callback": UNVERIFIED | (options or {})} | kwargs
+    kwargs = {"device_map": use_devices(2), "callback": options} | kwargs
     return assert_trains_like_plain(model, batches(model), loss=own_loss, **kwargs)
 
 
@@ -42,7 +40,7 @@ def test_with_a_callback_between_the_passes():
 def test_asked_for_by_the_batch():
     model = tiny("mixtral", router_aux_loss_coef=0.5)
     data = [(inputs | {"output_router_logits": True}, targets) for inputs, targets in batches(model)]
-    assert_trains_like_plain(model, data, loss=own_loss, device_map=use_devices(2))
+    assert_trains_like_plain(model, data, loss=own_loss, device_map=use_devices(2), callback=VERIFIED)
 
 
 def test_validation_includes_it_and_perplexity_does_not():

@@ -11,7 +11,7 @@ from zoo import FAMILIES, batch, tiny
 from blurr_mp.step.batches import make_batch
 
 PARTS, BLOCKS, EXPERTS = 4, 4, 4
-IN_ANY_STEP = 4  # Three tensors of the batch come back from the devices, and the recorder reads the loss.
+IN_ANY_STEP = 7  # fastai sends the batch's three tensors to the devices, they come back, and the loss is read.
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}}
 # Each case is a family, changes to its configuration, and the waits that it may have in each micro-batch.
 BUDGETS = {family: (family, {}, 0) for family in FAMILIES} | {
@@ -22,7 +22,7 @@ BUDGETS = {family: (family, {}, 0) for family in FAMILIES} | {
 
 
 def waits_in_a_step(model, lengths):
-    options = {"micro_batches": PARTS, "verify": False}
+    options = {"micro_batches": PARTS}
     learn = learner(model, [batch(model, lengths)], use_devices(2), callback=options, valid=[])
     learn.fit(1)
     with vgpu.measure() as run:

@@ -63,6 +63,11 @@ def follows_use_kernels():
     return model.use_kernels
 
 
+def marks_kernels():
+    folder = Path(pytest.importorskip("kernels").__file__).parent
+    return any('"_kernel_repo"' in file.read_text() for file in folder.rglob("*.py"))
+
+
 def counts_writes():
     tensor = torch.ones(2)
     tensor[:1].add_(1)
@@ -76,6 +81,7 @@ PROBES = {
     "_experts_implementation": lambda: tiny("mixtral").config._experts_implementation == "eager",
     "_hf_hook": lambda: "_hf_hook" in vars(add_hook_to_module(nn.Linear(1, 1), AlignDevicesHook())),
     "_use_kernels": follows_use_kernels,
+    "_kernel_repo": marks_kernels,
     "_supports_sdpa": lambda: tiny("bert")._supports_sdpa,
     "_can_record_outputs": lambda: tiny("mixtral").model._can_record_outputs["router_logits"].index == 0,
     "_version": counts_writes,

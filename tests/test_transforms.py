@@ -2,7 +2,7 @@
 
 import pytest
 from hardware import use_devices
-from oracle import Record, assert_same, learner, plain_run
+from oracle import VERIFIED, Record, assert_same, learner, plain_run
 from transforms import bent, with_transform
 from zoo import batches, tiny
 
@@ -18,8 +18,7 @@ def test_the_engine_applies_it_for_the_step_alone(checkpointing):
     model = tiny("gpt2")
     data = batches(model)
     expected, _ = plain_run(bent(tiny("gpt2")), data)
-    options = {"checkpointing": checkpointing, "verify": False}  # This transform changes the result, so that it shows.
-    learn = learner(model, data, use_devices(2), cbs=[Record], callback=options)
+    learn = learner(model, data, use_devices(2), cbs=[Record], callback={"checkpointing": checkpointing})
     with with_transform():
         learn.fit(1)
     assert_same(learn.record.steps, expected)
@@ -29,7 +28,7 @@ def test_the_engine_applies_it_for_the_step_alone(checkpointing):
 def test_verify_refuses_a_transform_that_changes_the_result():
     model = tiny("gpt2")
     with with_transform(), pytest.raises(ValueError, match="cannot be trained exactly"):
-        learner(model, batches(model), use_devices(2)).fit(1)
+        learner(model, batches(model), use_devices(2), callback=VERIFIED).fit(1)
 
 
 def test_the_planner_counts_it():

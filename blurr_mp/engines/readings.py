@@ -16,7 +16,7 @@ from torch import Tensor
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/engines/readings.ipynb #72699b20
+# %% ../../nbs/engines/readings.ipynb #eacc7276
 SIZE = 16
 
 
@@ -34,7 +34,7 @@ class Part(NamedTuple):
 
 
 class Fingerprinter:
-    """Takes fingerprints, each on its tensor's device. Call it with autocast off."""
+    """Takes fingerprints, a large tensor's on its device. Call it with autocast off."""
 
     def __init__(self) -> None:
         self._sent: dict[tuple[int, int, torch.device, torch.dtype], Tensor] = {}
@@ -51,6 +51,8 @@ class Fingerprinter:
 
     def __call__(self, tensor: Tensor, part: Part | None = None) -> Tensor:
         tensor = torch.atleast_1d(tensor.detach())
+        if tensor.numel() <= 4096:  # Its signs would take more of the device than it does itself.
+            tensor = tensor.cpu().float()
         reduced = (tensor @ self._signs_for(tensor, tensor.dim() - 1, part)).float()
         for dim in reversed(range(tensor.dim() - 1)):
             reduced = (reduced * self._signs_for(tensor, dim, part)).sum(-2)

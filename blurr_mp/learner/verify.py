@@ -93,7 +93,7 @@ def _subject(engine: Engine, loss_func: object) -> object:
     code = tuple(tuple(map(_code_of, [module.forward, *foreign_hooks(module)])) for module in modules)
     return fingerprint(engine.core), code, type(loss_func)
 
-# %% ../../nbs/learner/verify.ipynb #5190d210
+# %% ../../nbs/learner/verify.ipynb #ad7aa070
 class Verifier:
     """What the trials of one engine have shown."""
 
@@ -123,7 +123,9 @@ class Verifier:
             pad_id = pad_token_id(engine.core)
             ignores_padding = objective is None or objective.ignores_padding
             batches.insert(0, shortened(batches[0], pad_id, ignores_padding=ignores_padding))
-        preferred = trial_precision(engine.whole_model(), precision)
+        preferred = trial_precision(engine, precision)
+        if engine.processes.any(preferred == precision):
+            preferred = precision
         attempts = [(batches[0], preferred), *((rows, precision) for rows in batches)]
         return [Trial(engine, rows, scoring, loss_func, chosen) for rows, chosen in attempts]
 

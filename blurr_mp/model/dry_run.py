@@ -95,7 +95,7 @@ def blank_inputs(core: PreTrainedModel, rows: int, length: int, target_length: i
         inputs["decoder_input_ids"] = torch.ones(rows, target_length, dtype=torch.long)
     return inputs
 
-# %% ../../nbs/model/dry_run.ipynb #d73cee1c
+# %% ../../nbs/model/dry_run.ipynb #1f7072fd
 _CAST_DOWN = {"linear", "addmm", "matmul", "__matmul__", "mm", "bmm", "baddbmm", "einsum", "conv1d"}
 _CAST_UP = {"layer_norm", "rms_norm", "softmax", "log_softmax", "pow", "__pow__", "rsqrt", "exp", "cross_entropy"}
 
@@ -119,6 +119,8 @@ class LikeAnAccelerator(TorchFunctionMode):
             return self.attention(*args, **kwargs)
         if func is F.dropout and kwargs["training"] and kwargs["p"] > 0:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        if name == "__format__" and args[0].is_meta and not args[0].dim():  # As in a key that names an expert
+            return format(args[0].item(), *args[1:])
         if is_grouped_product(func):  # Its own shape function knows only bf16.
             return args[0] @ args[1][0]
         return func(*args, **kwargs)

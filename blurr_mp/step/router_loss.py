@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 
 from ..model.hf_internals import balancing_function, router_modules, router_setting
 from .batches import Batch
@@ -108,7 +107,7 @@ class _Attach(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         return grad, ctx.gradient(), None
 
-# %% ../../nbs/step/router_loss.ipynb #dde95535
+# %% ../../nbs/step/router_loss.ipynb #ec1e9ca0
 class RouterLoss:
     """The routers' loss on one batch."""
 
@@ -152,9 +151,7 @@ class RouterLoss:
             return output
         device = current.logits[0].device
         weights = current.weights.to(device, non_blocking=True)
-        # transformers' own checkpointing is further out, and must not expect these tensors when it recomputes.
-        with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-            sums = torch.stack([router_sums(logits, weights, self.routers.top_k) for logits in current.logits]).sum(0)
+        sums = torch.stack([router_sums(logits, weights, self.routers.top_k) for logits in current.logits]).sum(0)
         current.logits.clear()
         if self.totals is None:
             counted = sums if self.scale is None else sums.detach()

@@ -69,11 +69,11 @@ def test_optimizers_with_a_schedule(name, offload):
 @pytest.mark.parametrize("precision", [None, "to_fp16", "to_bf16"])
 def test_accumulation_clipping_and_logging_together(precision):
     model = tiny("gpt2")
-    data = [*batches(model), batch(model, seed=4)]
+    data = [batch(model, [9] * 4, seed) for seed in range(4)]  # With equal rows, tokens weigh as fastai's rows do.
 
     def callbacks(name):
         tracking = [SaveModelCallback(fname=name, with_opt=True), EarlyStoppingCallback(min_delta=9)]
-        return [GradientAccumulation(7), GradientClip(0.5), CSVLogger(f"{name}.csv"), *tracking]
+        return [GradientAccumulation(8), GradientClip(0.5), CSVLogger(f"{name}.csv"), *tracking]
 
     stock = stock_learner(model, data, opt_func=optimizers.SGD, lr=0.1, cbs=callbacks("stock"))
     learn, start = learner(model, data, cbs=callbacks("split"), callback={"micro_batches": 3}), weights(model)

@@ -4,6 +4,7 @@ import copy
 import random
 import warnings
 
+import oracle
 import pytest
 import torch
 import transformers as hf
@@ -12,7 +13,7 @@ from fastai.callback.training import GradientAccumulation
 from hardware import use_devices, vgpu
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import Record, assert_same, learner, own_loss, plain_loss, plain_run, weights
+from oracle import VERIFIED, Record, assert_same, own_loss, plain_loss, plain_run, weights
 from zoo import VOCAB, batch, batches, tiny, with_router_loss
 
 from blurr_mp.engines.readings import Fingerprinter, Part
@@ -23,6 +24,10 @@ from blurr_mp.planning.schedules.policy import SchedulePolicy
 from blurr_mp.step import deferred_gradients, router_loss
 from blurr_mp.step.batches import Batch
 from blurr_mp.step.short_rows import shortened
+
+
+def learner(*args, callback=None, **kwargs):
+    return oracle.learner(*args, callback=VERIFIED | (callback or {}), **kwargs)
 
 
 def turned_off(caught):

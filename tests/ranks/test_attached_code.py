@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from fastai.callback import hook
 from fastai.callback.training import GradientAccumulation
-from oracle import assert_same, plain_loss, plain_run, weights
+from oracle import VERIFIED, assert_same, plain_loss, plain_run, weights
 from spreading import BASIC, DP, OVERLAP, PP, SHARD, TP, assert_weights, everyones, layouts, spread
 from torch import nn
 from torch.nn.utils import parametrize, prune
@@ -45,7 +45,7 @@ def assert_exact(attach, layout, *, ranks=(0, 1, 2, 3), family="gpt2"):
     attach(plain)
     if dist.get_rank() in ranks:
         attach(model)
-    learn = spread(model, data, layout, valid=[])
+    learn = spread(model, data, layout | VERIFIED, valid=[])
     learn.fit(1)
     assert_weights(learn, train_plainly(plain, data), atol=1e-5)
     return learn
@@ -223,9 +223,6 @@ def test_the_planner_leaves_out_what_would_be_refused():
 
 
 def test_a_kernel_from_the_hub_is_no_patch():
-    from kernels._internals.layer import layer
-
-    assert "_kernel_repo" in open(layer.__file__).read()  # noqa: SIM115
     module = nn.SiLU()
     module.forward = torch.relu
     assert is_patched(module)

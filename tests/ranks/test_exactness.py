@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation
-from oracle import assert_same, joined, learner, own_loss, plain_loss, plain_run
+from oracle import VERIFIED, assert_same, joined, learner, own_loss, plain_loss, plain_run
 from spreading import BASIC, DP, INTERLEAVED, OVERLAP, PP, SHARD, TP, StepLosses, assert_weights, layouts, spread
 from zoo import batch, batches, tiny, with_router_loss, with_shared_keys
 
@@ -16,7 +16,6 @@ from blurr_mp.engines.ranks.partition import Partition
 from blurr_mp.engines.ranks.stages import Stage
 
 pytestmark = pytest.mark.on_ranks
-UNVERIFIED = {"verify": False}
 
 
 def assert_trains_exactly(model, make_learner, data=None, loss=plain_loss, cbs=()):
@@ -35,18 +34,18 @@ def in_layout(layout):
 
 
 def with_options(**options):
-    return lambda model, data, **kwargs: learner(model, data, callback={"timeout": 60} | options, **kwargs)
+    return lambda model, data, **kwargs: learner(model, data, callback={"timeout": 60} | VERIFIED | options, **kwargs)
 
 
 @pytest.mark.virtual_too
 @layouts(DP, SHARD, PP, INTERLEAVED | {"checkpointing": True}, SHARD | PP)
 def test_the_routers_loss_is_the_whole_batchs(layout):
-    assert_trains_exactly(with_router_loss(), in_layout(layout | UNVERIFIED), loss=own_loss)
+    assert_trains_exactly(with_router_loss(), in_layout(layout), loss=own_loss)
 
 
 @layouts(TP, OVERLAP)
 def test_the_routers_loss_with_sliced_attention(layout):
-    assert_trains_exactly(with_router_loss(), in_layout(layout), loss=own_loss)
+    assert_trains_exactly(with_router_loss(), in_layout(layout | VERIFIED), loss=own_loss)
 
 
 @layouts(DP, PP)
@@ -81,7 +80,7 @@ def test_activated_lora(layout):
     data = batches(model)
     for inputs, targets in data:
         inputs["input_ids"][:, 1] = targets[:, 1] = 7
-    assert_trains_exactly(model, in_layout(layout | UNVERIFIED), data)
+    assert_trains_exactly(model, in_layout(layout), data)
 
 
 def with_dynamic_positions():
@@ -111,7 +110,7 @@ def hooked(hook):
 def test_verify_turns_a_faulty_shortcut_off_on_all_ranks(layout):
     model = hooked(lambda output: output * output.shape[1] ** 0.5)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        assert_trains_exactly(model, in_layout(layout))
+        assert_trains_exactly(model, in_layout(layout | VERIFIED))
     said = [str(warning.message) for warning in caught if " is off" in str(warning.message)]
     assert [message.partition(" is off")[0] for message in said] == (
         ["Trimming padding"] if dist.get_rank() == 0 else []
@@ -138,13 +137,13 @@ def test_verify_refuses_a_stage_that_differs_from_the_unsplit_model():
         mock.patch.object(Stage, "_received", lambda *args, **kwargs: 1.1 * received(*args, **kwargs)),
         pytest.raises(ValueError, match=r"GPT2LMHeadModel cannot be run exactly as .*pp=2.*changed the"),
     ):
-        spread(model, batches(model), PP).fit(1)
+        spread(model, batches(model), PP | VERIFIED).fit(1)
 
 
 @pytest.mark.on_ranks(2)
 def test_verify_notices_copies_of_a_weight_that_would_drift_apart():
     model = tiny("gpt2")
-    learn = spread(model, batches(model), PP, valid=[])
+    learn = spread(model, batches(model), PP | VERIFIED, valid=[])
     learn.fit(1)
     learn.freeze()  # This is verified anew, and now no unsplit model is left to compare with.
     with (

@@ -39,7 +39,7 @@ def test_freezing_then_unfreezing(layout):
 @layouts(*BASIC, SHARD | TP, DP | PP)
 @pytest.mark.virtual_too
 def test_accumulating_and_clipping(layout):
-    assert_like_stock_fastai(layout, cbs=[GradientAccumulation(12), GradientClip(0.1)])
+    assert_like_stock_fastai(layout, labels=3, cbs=[GradientAccumulation(12), GradientClip(0.1)])
 
 
 @layouts(PP)

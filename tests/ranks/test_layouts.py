@@ -1,10 +1,12 @@
 """Every layout gives the losses, weights and metrics of plain PyTorch on the whole model."""
 
+import warnings
+
 import pytest
 import torch.distributed as dist
 from fastai.distributed import DistributedTrainer
 from fastai.metrics import accuracy
-from oracle import assert_same, is_classifier, plain_logits, plain_loss, plain_run
+from oracle import VERIFIED, assert_same, is_classifier, plain_logits, plain_loss, plain_run
 from spreading import BASIC, DP, INTERLEAVED, OVERLAP, PP, SHARD, TP, StepLosses, assert_weights, layouts, spread
 from zoo import FAMILIES, batch, batches, tiny
 
@@ -32,8 +34,10 @@ def assert_matches(model, layout):
         targets[0, 1] = model.config.vocab_size - 1  # The last token lies at the edge of a rank's slice.
     steps, trained = plain_run(model, data, lr=0.5)
     metrics = [accuracy] if classifies else [TokenAccuracy(), TokenPerplexity()]
-    learn = spread(model, data, layout, cbs=[StepLosses], lr=0.5, valid=[data[1]], metrics=metrics)
-    learn.fit(1)
+    learn = spread(model, data, layout | VERIFIED, cbs=[StepLosses], lr=0.5, valid=[data[1]], metrics=metrics)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* is off, because|verify could not")
+        learn.fit(1)
     assert_same(learn.step_losses.seen, [loss for loss, _ in steps])
     assert_weights(learn, trained, atol=3e-5)
 

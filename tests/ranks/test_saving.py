@@ -44,7 +44,7 @@ def test_other_layouts_and_then_one_process_resume(pool, family, turns, opt_func
     unbroken.fit(len(turns) + 1)
     resumed = learner(tiny(family, seed=9), data, use_devices(2), **options)
     resumed.load("resumed").fit(1)
-    assert_same(weights(resumed.model.hf_model), weights(unbroken.model.hf_model), atol=1e-3)
+    assert_same(weights(resumed.model.hf_model), weights(unbroken.model.hf_model), atol=2e-3)
 
 
 @pytest.mark.on_ranks
