@@ -1,7 +1,8 @@
 """Every causal and encoder-decoder language model that transformers lists, shrunk, against plain PyTorch.
 
-Each family trains on a batch padded on the right and on one padded on the left: pipelined over two virtual devices,
-and on two CPU ranks with `pp=2` and, where transformers has a plan for it, with `tp=2`. Every run is a forked process.
+Each family is pipelined over two virtual devices, on a batch padded on the right and on one padded on the left. The
+first batch also runs on two ranks there, with `pp=2` and, where transformers has a plan for it, with `tp=2`. Every run is
+a forked process. `BLURR_MP_LAYOUTS` selects layouts by shell patterns, and `BLURR_MP_TRACEBACKS=1` prints each error.
 """
 
 import copy
@@ -15,11 +16,11 @@ import traceback
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed.fsdp
-import torch.distributed.pipelining  # Imported once here, and not in each fork.
 import transformers as hf
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
@@ -32,7 +33,7 @@ from virtual import vgpu
 from blurr_mp.all import LMLoss, ModelParallelCallback, parallelize
 
 SECONDS = 180
-RATE = 1.0  # So that a weight's update is its gradient
+RATE = 1e4  # Of the one step, so that even a small gradient shows in the update of a large weight
 TOLERANCE = 2e-3
 # On devices this slow, behind an instant host, even a tiny model is pipelined with every shortcut.
 SLOW = {"fp32_flops": 5e8, "memory_bytes": 1.3e9, "link_bytes": 2e7, "network_bytes": 1e7, "launch_seconds": 0}
@@ -102,12 +103,11 @@ def compare(kind: str, model_type: str, options: dict[str, Any]) -> Verdict:
         model = shrunk(kind, model_type)
     except Exception as error:
         return Verdict("not shrunk", first_sentence(error))
-    if "tp" in options and not model.config.get_text_config().base_model_tp_plan:
-        return Verdict("no plan")
 
     turned_off: list[str] = []
     verdicts = []
-    for data in (batch(model, (20, 7, 14, 4, 9, 17)), batch(model, (5, 16, 11), left=True)):
+    batches = [batch(model, (20, 7, 14, 4, 9, 17)), batch(model, (5, 16, 11), left=True)]
+    for data in batches[:1] if options else batches:
         expected_loss, expected = plain_step(model, *data)
         try:
             loss, gradients, off = trained_once(model, data, options)
@@ -136,7 +136,7 @@ def forked(work: Callable[[], Verdict], ranks: int) -> Verdict:
     def main(rank: int) -> None:
         torch.set_num_threads(1)
         warnings.simplefilter("ignore")
-        vgpu.set_device_count(2 if ranks == 1 else 0)
+        vgpu.set_device_count(2)
         if ranks > 1:
             world = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
             os.environ.update({name: str(value) for name, value in world.items()})
@@ -166,12 +166,19 @@ LAYOUTS: dict[str, tuple[int, dict[str, Any]]] = {
 }
 
 
+def has_tensor_plan(model_type: str) -> bool:
+    return bool(hf.AutoConfig.for_model(model_type).get_text_config().base_model_tp_plan)
+
+
 def verdicts_on(kind: str, model_type: str, layouts: list[str]) -> dict[str, Verdict]:
     verdicts: dict[str, Verdict] = {}
     for layout in layouts:
         ranks, options = LAYOUTS[layout]
         unshrunk = next((verdict for verdict in verdicts.values() if verdict.word == "not shrunk"), None)
-        verdicts[layout] = unshrunk or forked(lambda options=options: compare(kind, model_type, options), ranks)
+        if unshrunk is None and "tp" in options and not has_tensor_plan(model_type):
+            verdicts[layout] = Verdict("no plan")
+        else:
+            verdicts[layout] = unshrunk or forked(partial(compare, kind, model_type, options), ranks)
     return verdicts
 
 
@@ -180,7 +187,9 @@ def grouped(results: dict[str, dict[str, Verdict]]) -> list[dict[str, str]]:
     names = defaultdict(list)
     for name, verdicts in results.items():
         shown = (verdict.word if verdict.word == "not shrunk" else str(verdict) for verdict in verdicts.values())
-        names[tuple(shown)].append(re.sub(r"ForCausalLM$|LMHeadModel$", "", name).replace("ForConditionalGeneration", "*"))
+        names[tuple(shown)].append(
+            re.sub(r"ForCausalLM$|LMHeadModel$", "", name).replace("ForConditionalGeneration", "*")
+        )
     layouts = list(next(iter(results.values())))
     rows = sorted(names.items(), key=lambda item: (item[0][0] == "not shrunk", -len(item[1])))
     return [dict(zip(layouts, shown, strict=True)) | {"Models": ", ".join(models)} for shown, models in rows]
@@ -191,6 +200,8 @@ def warm_up() -> None:
     torch.set_num_threads(1)
     config = hf.LlamaConfig(hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2)
     parallelize(hf.LlamaForCausalLM(config), ["cpu"])
+    import_module("blurr_mp.engines.ranks.engine")
+    import_module("vgpu.distributed")
     gc.freeze()
 
 

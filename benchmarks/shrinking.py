@@ -1,5 +1,6 @@
 """A tiny model of any family, made by lowering the sizes in its default configuration."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -86,6 +87,7 @@ BY_FAMILY: dict[str, dict[str, Any]] = {
     "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2, "moe_token_dropout": 0.0},
     "reformer": {"attn_layers": ["local"] * DEPTH, "axial_pos_embds": False},
     "switch_transformers": {"num_sparse_encoder_layers": 2, "num_sparse_decoder_layers": 2},
+    "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "n_mamba_heads": 2, "attention_hidden_size": 64},
 }
@@ -178,11 +180,10 @@ def _built(kind: str, model_type: str, changes: dict[str, Any]) -> Any:
     with torch.no_grad():  # A gate that starts at zero would hide a fault behind it.
         for param in model.parameters():
             param.add_(0.02 * torch.randn_like(param))
-    loss = plain_loss(model, *batch(model, (9, 4)))
+    loss = plain_loss(copy.deepcopy(model), *batch(model, (9, 4)))
     loss.backward()
     if not loss.isfinite():
         raise ValueError("the loss is not finite")
-    model.zero_grad()
     return model
 
 

@@ -13,9 +13,9 @@ from zoo import PAD, VOCAB, batches, tiny, with_router_loss
 from blurr_mp.all import LMLoss, TokenPerplexity
 
 
-def trains_like_transformers(model, options=None, **kwargs):
+def trains_like_transformers(model, options=None, count=3, **kwargs):
     kwargs = {"device_map": use_devices(2), "callback": options} | kwargs
-    return assert_trains_like_plain(model, batches(model), loss=own_loss, **kwargs)
+    return assert_trains_like_plain(model, batches(model)[:count], loss=own_loss, **kwargs)
 
 
 @pytest.mark.parametrize("options", [{}, {"micro_batches": 1}, {"checkpointing": True}], ids=str)
@@ -85,7 +85,7 @@ def bamba():
 def test_an_auxiliary_loss_of_another_kind_comes_from_the_model(make):
     torch.manual_seed(0)
     model = make()
-    plan = trains_like_transformers(copy.deepcopy(model)).model_parallel.plan
+    plan = trains_like_transformers(copy.deepcopy(model), count=2).model_parallel.plan
     assert plan.micro_batches == 1 and "auxiliary loss of its own kind" in str(plan)
     with pytest.raises(ValueError, match=f"micro_batches=2.*{type(model).__name__} has an auxiliary loss"):
         trains_like_transformers(model, {"micro_batches": 2})

@@ -82,6 +82,7 @@ PROBES = {
     "_hf_hook": lambda: "_hf_hook" in vars(add_hook_to_module(nn.Linear(1, 1), AlignDevicesHook())),
     "_use_kernels": follows_use_kernels,
     "_kernel_repo": marks_kernels,
+    "_skip_to": lambda: SkipToEpoch(3)._skip_to == 3,
     "_supports_sdpa": lambda: tiny("bert")._supports_sdpa,
     "_can_record_outputs": lambda: tiny("mixtral").model._can_record_outputs["router_logits"].index == 0,
     "_version": counts_writes,

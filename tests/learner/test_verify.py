@@ -1,6 +1,7 @@
 """`verify` finds planted faults, turns off only the shortcut at fault, and leaves no trace."""
 
 import copy
+import gc
 import random
 import warnings
 
@@ -268,7 +269,8 @@ def test_it_costs_at_most_two_steps_and_no_memory(options, length):
         with vgpu.measure() as runs[verify]:
             learn.fit(1)
         planned = learn.model_parallel.plan.peak_bytes
-        model.cpu().zero_grad()
+        del model, learn
+        gc.collect()
     assert runs[False].makespan < runs[True].makespan <= 3 * runs[False].makespan
     for verified, plain, allowed in zip(runs[True].peak_bytes, runs[False].peak_bytes, planned, strict=True):
         assert verified <= max(plain, allowed)
