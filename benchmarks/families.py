@@ -38,6 +38,18 @@ TOLERANCE = 2e-3
 # On devices this slow, behind an instant host, even a tiny model is pipelined with every shortcut.
 SLOW = {"fp32_flops": 5e8, "memory_bytes": 1.3e9, "link_bytes": 2e7, "network_bytes": 1e7, "launch_seconds": 0}
 FAILURES = ("WRONG", "CRASH")
+CAUSES = {
+    "not called once each": "blocks not called once each",
+    "share weights": "blocks share weights",
+    "reversible": "reversible blocks",
+    "without data": "needs data to run",
+    "read more than": "side inputs",
+    "auxiliary loss": "own auxiliary loss",
+    "its plan uses": "unknown style",
+    "no tensor-parallel plan": "no plan for its blocks",
+    "do not divide": "sizes do not divide",
+    "a trial on a few rows": "by `verify`",
+}
 
 
 class Verdict(NamedTuple):
@@ -98,6 +110,15 @@ def trained_once(model: Any, data: Batch, options: dict[str, Any]) -> tuple[floa
     return losses.seen[0], {name: (before[name] - after.get(name, before[name])) / RATE for name in before}, turned_off
 
 
+def verdict_on_error(error: Exception, name: str) -> Verdict:
+    """A refusal is a `ValueError` that names the model, on this rank or on the other. Its cause is given in brief."""
+    sentence = first_sentence(error)
+    is_value_error = isinstance(error, ValueError) or sentence.startswith("Rank 1 failed with ValueError")
+    if not (is_value_error and name in sentence):
+        return Verdict("CRASH", f"{type(error).__name__}: {sentence}")
+    return Verdict("refused", next((brief for words, brief in CAUSES.items() if words in sentence), sentence))
+
+
 def compare(kind: str, model_type: str, options: dict[str, Any]) -> Verdict:
     try:
         model = shrunk(kind, model_type)
@@ -112,9 +133,7 @@ def compare(kind: str, model_type: str, options: dict[str, Any]) -> Verdict:
         try:
             loss, gradients, off = trained_once(model, data, options)
         except Exception as error:
-            is_refusal = isinstance(error, ValueError) and type(model).__name__ in str(error)
-            detail = first_sentence(error).removeprefix(f"{type(model).__name__} ")
-            return Verdict("refused", detail) if is_refusal else Verdict("CRASH", f"{type(error).__name__}: {detail}")
+            return verdict_on_error(error, type(model).__name__)
         turned_off += off
         error_size, name = worst_error(gradients, expected)
         if abs(loss - expected_loss) > 1e-4 * abs(expected_loss):

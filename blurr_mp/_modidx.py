@@ -2995,6 +2995,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                               'blurr_mp/planning/costs/tracing.py'),
                                                  'blurr_mp.planning.costs.tracing._UnitWatcher._note_arguments': ( 'planning/costs/tracing.html#_unitwatcher._note_arguments',
                                                                                                                    'blurr_mp/planning/costs/tracing.py'),
+                                                 'blurr_mp.planning.costs.tracing._UnitWatcher._position_of': ( 'planning/costs/tracing.html#_unitwatcher._position_of',
+                                                                                                                'blurr_mp/planning/costs/tracing.py'),
                                                  'blurr_mp.planning.costs.tracing._UnitWatcher.begin_forward': ( 'planning/costs/tracing.html#_unitwatcher.begin_forward',
                                                                                                                  'blurr_mp/planning/costs/tracing.py'),
                                                  'blurr_mp.planning.costs.tracing._UnitWatcher.note_saved': ( 'planning/costs/tracing.html#_unitwatcher.note_saved',

@@ -156,7 +156,7 @@ def shipped_tensor_plan(core: Any) -> dict[str, str]:
     """transformers' tensor-parallel plan for the blocks: a style for each pattern of module names."""
     return dict(core.config.get_text_config().base_model_tp_plan or {})
 
-# %% ../../nbs/model/hf_internals.ipynb #f029c77c
+# %% ../../nbs/model/hf_internals.ipynb #9eb142d3
 def router_setting(core: Any, *names: str) -> Any:
     """The first of these settings that the model has, or None."""
     owners = (core, core.config.get_text_config(), core.config)
@@ -165,8 +165,9 @@ def router_setting(core: Any, *names: str) -> Any:
 
 
 def balancing_function(core: Any) -> Callable[..., Any] | None:
-    """The load-balancing loss that stands beside the model's `forward`."""
-    return getattr(sys.modules.get(type(core).forward.__module__), "load_balancing_loss_func", None)
+    """The load-balancing loss that stands beside the model's class, or beside one that it is derived from."""
+    found = (getattr(sys.modules.get(cls.__module__), "load_balancing_loss_func", None) for cls in type(core).__mro__)
+    return next(filter(None, found), None)
 
 
 def router_modules(core: Any) -> dict[nn.Module, int]:

@@ -38,7 +38,7 @@ def balance(sums: Tensor) -> Tensor:
     shares, probabilities = (sums[:-1] / sums[-1].clamp(min=1)).view(2, -1)
     return torch.sum(shares * probabilities) * len(shares)
 
-# %% ../../nbs/step/router_loss.ipynb #b14579eb
+# %% ../../nbs/step/router_loss.ipynb #4d476e9f
 class Routers(NamedTuple):
     """A model's routers, and the settings of their loss."""
 
@@ -55,7 +55,9 @@ def outputs_router_logits(core: Any, inputs: Mapping[str, Any]) -> bool:
 
 def has_auxiliary_loss(core: Any, inputs: Mapping[str, Any]) -> bool:
     """Whether the model's own loss has a term beside cross entropy."""
-    return outputs_router_logits(core, inputs) or bool(router_setting(core, "z_loss_coefficient"))
+    # Some of transformers' mixtures return their routers' logits, and make no loss of them.
+    may_balance = balancing_function(core) is not None or not type(core).__module__.startswith("transformers.")
+    return (may_balance and outputs_router_logits(core, inputs)) or bool(router_setting(core, "z_loss_coefficient"))
 
 
 @lru_cache(maxsize=64)

@@ -52,13 +52,15 @@ class TensorGroup:
         pieces[self.rank] = tensor
         return torch.cat(pieces, -1)[..., :total].contiguous()
 
-# %% ../../nbs/step/tensor_split.ipynb #815641ba
+# %% ../../nbs/step/tensor_split.ipynb #d3465c38
 def vocabulary_modules(core: Any, structure: Structure, ranks: int) -> list[nn.Module]:
     """The embeddings and the head, if they can be cut. Adapted ones stay whole."""
     embedding, head = core.get_input_embeddings(), core.get_output_embeddings()
     head_is_last = head is core.get_submodule(structure.units[-1].name)
     head_is_plain = head is None or (type(head) is nn.Linear and head_is_last)
     if not (isinstance(embedding, nn.Embedding) and head_is_plain) or "final_logits_bias" in dict(core.named_buffers()):
+        return []
+    if any(name != "parametrizations" for name, _ in embedding.named_children()):  # Such as a norm of its own
         return []
     size = len(embedding.weight)
     if ceil(size / ranks) * (ranks - 1) >= size:  # The last rank would get nothing.
