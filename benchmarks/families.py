@@ -207,7 +207,9 @@ def grouped(results: dict[str, dict[str, Verdict]]) -> list[dict[str, str]]:
     for name, verdicts in results.items():
         shown = (verdict.word if verdict.word == "not shrunk" else str(verdict) for verdict in verdicts.values())
         names[tuple(shown)].append(
-            re.sub(r"ForCausalLM$|LMHeadModel$", "", name).replace("ForConditionalGeneration", "*")
+            re.sub(r"ForCausalLM$|(?<=XLM)WithLMHeadModel$|LMHeadModel$", "", name).replace(
+                "ForConditionalGeneration", r"\*"
+            )
         )
     layouts = list(next(iter(results.values())))
     rows = sorted(names.items(), key=lambda item: (item[0][0] == "not shrunk", -len(item[1])))

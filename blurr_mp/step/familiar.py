@@ -17,7 +17,7 @@ from ..model.torch_internals import hook_tables
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/familiar.ipynb #fa1b5a3a
+# %% ../../nbs/step/familiar.ipynb #106f3871
 _HOOK_OWNERS = (
     "torch.distributed.",
     "transformers.",
@@ -47,10 +47,11 @@ def foreign_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for hook in hooks if not (is_written_in(hook, _HOOK_OWNERS) or _is_for_summary(hook))]
 
 
-def passed_through_users_code(error: BaseException) -> bool:
-    """Whether anything but those libraries stands between where `error` was raised and where it was caught."""
-    names = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
-    return not all(name.startswith((*_FORWARD_OWNERS, "contextlib", "collections")) for name in names)
+def comes_from_stock_code(error: BaseException) -> bool:
+    """Whether `error` passed through none of the user's code, and is no refusal of this library's."""
+    names = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
+    is_refusal = isinstance(error, ValueError) and all(name.startswith("blurr_mp.") for name in names[-1:])
+    return not is_refusal and all(name.startswith((*_FORWARD_OWNERS, "contextlib", "collections")) for name in names)
 
 
 def has_computed_weight(module: nn.Module) -> bool:
