@@ -1,8 +1,8 @@
 """Every causal and encoder-decoder language model that transformers lists, shrunk, against plain PyTorch.
 
 Each family is pipelined over two virtual devices, on a batch padded on the right and on one padded on the left. The
-first batch also runs on two ranks there, with `pp=2` and, where transformers has a plan for it, with `tp=2`. Every run is
-a forked process. `BLURR_MP_LAYOUTS` selects layouts by shell patterns, and `BLURR_MP_TRACEBACKS=1` prints each error.
+first batch also runs on two ranks, with `pp=2` and, where transformers has a plan for it, with `tp=2`. Every run is a
+forked process. `BLURR_MP_LAYOUTS` selects layouts by shell patterns, and `BLURR_MP_TRACEBACKS=1` prints each error.
 """
 
 import copy

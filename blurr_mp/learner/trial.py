@@ -64,7 +64,7 @@ def _positions_that_count(batch: Batch) -> Tensor:
     labelled = (target != IGNORED for target in batch.targets if getattr(target, "shape", None) == mask.shape)
     return torch.stack([mask != 0, *labelled]).any(0)[..., None].float()
 
-# %% ../../nbs/learner/trial.ipynb #e5b51fcb
+# %% ../../nbs/learner/trial.ipynb #ee014a65
 class Trial:
     """One small batch. Each pass over it must be made within `isolated`."""
 
@@ -117,9 +117,9 @@ class Trial:
             stack.callback(self._snapshot.restore)
             stack.callback(engine.abandon_step)
             stack.enter_context(without_dropout(engine.core))
-            if evaluates:
+            if evaluates or (self.scoring.trains and not engine.core.training):  # Ranks plan ahead of a fit.
                 for module in engine.core.modules():
-                    stack.enter_context(setting(module, "training", False))
+                    stack.enter_context(setting(module, "training", not evaluates))
             if self.has_backward and not engine.has_room_for(self.batch.sizes):
                 stack.enter_context(activations_on_host(engine.core.parameters()))
             yield

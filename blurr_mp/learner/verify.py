@@ -28,7 +28,7 @@ from ..step.shortcuts import Bar, Shortcut, Shortcuts
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/verify.ipynb #39ba95ff
+# %% ../../nbs/learner/verify.ipynb #9d491670
 NOISE_MARGIN = 4  # A difference counts if it is so many times what a rounding error makes.
 RANDOM = 25  # With noise of so many times the tolerance, a comparison says nothing.
 
@@ -60,7 +60,7 @@ class _Search:
     def allow_for_noise(self) -> bool:
         """False if the model is too random to be compared with itself."""
         noise = self._noise(self.trial.plain())
-        if noise > 1 and self.trial.engine.core.training:
+        if noise > 1 and self.trial.scoring.trains:
             plain = self.trial.plain(evaluates=True)
             self.evaluates = True
             if (calmer := self._noise(plain)) < noise / NOISE_MARGIN:

@@ -229,7 +229,7 @@ def _read(core: PreTrainedModel) -> Structure:
     units = _number_units(watched.calls, stack_names, stand_ins)
     return Structure(units, ties, probe, watched.logits_shape, watched.fusable_head, watched.has_side_inputs)
 
-# %% ../../nbs/model/structure.ipynb #d5e4a9b6
+# %% ../../nbs/model/structure.ipynb #84ce5d10
 _STRUCTURES: LRUCache[Hashable, Structure] = LRUCache(maxsize=64)
 
 
@@ -238,7 +238,7 @@ def fingerprint(core: PreTrainedModel) -> tuple[object, ...]:
     first_names: dict[Tensor, str] = {}
     ties = tuple(first_names.setdefault(tensor, name) for name, tensor in named_tensors(core))
     modules = tuple((type(module), getattr(module, "p", None)) for module in core.modules())
-    return core.config.to_json_string(use_diff=False), attention_name(core), _signature(core), ties, modules
+    return repr(core.config.to_dict()), attention_name(core), _signature(core), ties, modules
 
 
 def read_structure(model: nn.Module) -> Structure:

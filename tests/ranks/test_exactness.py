@@ -117,6 +117,16 @@ def test_verify_turns_a_faulty_shortcut_off_on_all_ranks(layout):
     )
 
 
+@layouts(PP)
+def test_verify_tries_training_mode_when_a_validation_comes_first(layout):
+    model = tiny("llama")
+    model.model.layers[1].register_forward_hook(lambda block, _, out: out * out.shape[1] if block.training else out)
+    learn = spread(model, batches(model), layout | VERIFIED)
+    with warnings.catch_warnings(action="ignore"):
+        learn.validate()
+    assert [bar.shortcut.name for bar in learn.model_parallel._driver.verifier.faults] == ["TRIMMING"]
+
+
 @pytest.mark.on_ranks(2)
 def test_verify_leaves_a_pipeline_one_micro_batch_and_refuses_replicas():
     def mixing():
