@@ -185,3 +185,13 @@ def test_verify_leaves_dropout_as_it_was(layout):
 def test_validating_from_a_callback(layout):
     validate = Callback(after_step=lambda cb: cb.learn.validate())
     assert_trains_exactly(tiny("gpt2"), in_layout(layout), cbs=[validate])
+
+
+@layouts(PP, SHARD | PP)
+def test_a_trial_in_the_middle_of_an_accumulation_keeps_its_gradients(layout):
+    model = tiny("gpt2")
+    data = [batch(model, (6,)), batch(model, (9, 4, 12, 7))]  # Only the second batch can be cut.
+    _, trained = plain_run(model, [joined(data)])
+    learn = learner(model, data, cbs=[GradientAccumulation(5)], callback=layout | VERIFIED, valid=[])
+    learn.fit(1)
+    assert_weights(learn, trained, atol=1e-5)

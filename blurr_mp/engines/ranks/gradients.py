@@ -20,13 +20,13 @@ from ...model.torch_internals import local_part
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/engines/ranks/gradients.ipynb #c7657160
+# %% ../../../nbs/engines/ranks/gradients.ipynb #d0765dde
 class Gradients:
     """The exchanges that complete one rank's gradients."""
 
     def __init__(self, partition: Partition) -> None:
         self.partition = partition
-        self._are_summed = False
+        self.are_summed = False
 
     def _trainable(self) -> dict[str, Tensor]:
         return {name: param for name, param in self.partition.own_parameters() if param.requires_grad}
@@ -41,7 +41,7 @@ class Gradients:
         steps: bool,  # Whether the optimizer steps next
     ) -> Iterator[None]:
         """Wraps a batch's backward passes."""
-        if self._are_summed:
+        if self.are_summed:
             self._unsum()
         with self._averaging(micro_batches, fused_head, bucket_bytes) if steps else nullcontext():
             yield
@@ -50,7 +50,7 @@ class Gradients:
 
     def complete(self, bucket_bytes: float) -> None:
         """Exchange what earlier batches have left, if that has not been done."""
-        if not self._are_summed:
+        if not self.are_summed:
             with self.exchanging(0, fused_head=None, bucket_bytes=bucket_bytes, steps=True):
                 pass
 
@@ -79,7 +79,7 @@ class Gradients:
                 works.append(dist.all_reduce(local_part(param.grad), group=group, async_op=True))
         for work in works:
             work.wait()
-        self._are_summed = True
+        self.are_summed = True
 
     def _unsum(self) -> None:
         """A callback may have put the step off. What was summed then must not count once for each copy now."""
@@ -87,7 +87,7 @@ class Gradients:
             if param.grad is not None:
                 for group in self.partition.summing_groups(name):
                     param.grad.div_(group.size())
-        self._are_summed = False
+        self.are_summed = False
 
     def norm(self, norm_type: float) -> Tensor:
         """Of the whole model's gradient, with each element counted once."""
