@@ -346,3 +346,9 @@ def test_trimming_and_widening_touch_only_the_padding_after_a_row(masks, is_sort
             assert piece.sizes.length == 20
         else:
             assert sum(tokens) <= piece.sizes.length <= min(max(widest, 20), sum(tokens) * 9 / 8)
+
+
+def test_an_embedding_that_scales_its_gradient_by_frequency():
+    model = tiny("llama")
+    model.get_input_embeddings().scale_grad_by_freq = True
+    trains_like_plain(model, batches(model))

@@ -16,7 +16,7 @@ from torch import Tensor
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/engines/readings.ipynb #eacc7276
+# %% ../../nbs/engines/readings.ipynb #d07b9090
 SIZE = 16
 
 
@@ -50,7 +50,7 @@ class Fingerprinter:
         return self._sent[key]
 
     def __call__(self, tensor: Tensor, part: Part | None = None) -> Tensor:
-        tensor = torch.atleast_1d(tensor.detach())
+        tensor = torch.atleast_1d(tensor.detach().to_dense())
         if tensor.numel() <= 4096:  # Its signs would take more of the device than it does itself.
             tensor = tensor.cpu().float()
         reduced = (tensor @ self._signs_for(tensor, tensor.dim() - 1, part)).float()

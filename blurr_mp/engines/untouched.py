@@ -22,7 +22,7 @@ from ..step.overrides import setting
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/engines/untouched.ipynb #9f63c3ca
+# %% ../../nbs/engines/untouched.ipynb #df4760dd
 _VALUES = (bool, int, float, str, type(None), Tensor)
 
 
@@ -36,7 +36,7 @@ class ModelSnapshot:
         for module in core.modules():
             values = {name: value for name, value in vars(module).items() if isinstance(value, _VALUES)}
             owned = dict(module.named_buffers(recurse=False)) | dict(module.named_children())
-            self._attributes.append((module, {name: value for name, value in values.items() if name[0] != "_"} | owned))
+            self._attributes.append((module, values | owned))
 
     def changed_buffers(self) -> dict[str, Tensor]:
         """The values, on the host, of those that differ from the snapshot's."""
@@ -45,6 +45,10 @@ class ModelSnapshot:
 
     def restore(self) -> None:
         for module, attributes in self._attributes:
+            held = vars(module) | dict(module.named_buffers(recurse=False))
+            for name, value in held.items():  # A flag stays, as it may say that something else was set up.
+                if name not in attributes and isinstance(value, Tensor | int | float) and not isinstance(value, bool):
+                    delattr(module, name)
             for name, value in attributes.items():
                 if getattr(module, name, None) is not value:
                     setattr(module, name, value)

@@ -19,7 +19,7 @@ from ..step.batches import Batch
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/accumulation.ipynb #5ff14df8
+# %% ../../nbs/learner/accumulation.ipynb #8e4d2263
 def _accumulator(learn: Learner) -> GradientAccumulation | None:
     """The callback, unless a subclass weights the batches in a way of its own."""
     found = (cb for cb in learn.cbs if isinstance(cb, GradientAccumulation) and cb.run and cb.run_train)
@@ -34,13 +34,18 @@ class Window:
         self.targets = 0.0
         self.target_weight = 0.0  # What each of them counts for in the gradients
 
+    def begin_batch(self) -> None:
+        """Call it for every training batch, also one whose backward pass a callback will cancel."""
+        if (cb := _accumulator(self.learn)) is None or not cb.count:
+            self.targets = 0.0
+
     def add(self, batch: Batch, weights: Iterable[Tensor]) -> float:
         """Make room for `batch` in the gradients of `weights`. Returns a factor for its loss, on top of fastai's."""
         cb, loss = _accumulator(self.learn), self.learn.loss_func
         objective = loss.objective() if isinstance(loss, ObjectiveLoss) else None
         if cb is None or objective is None:
             return 1.0
-        before, own = self.targets if cb.count else 0.0, objective.denominator(*batch.targets)
+        before, own = self.targets, objective.denominator(*batch.targets)
         self.targets = before + own
         if not self.targets:
             return 1.0

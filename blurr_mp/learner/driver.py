@@ -51,7 +51,7 @@ from ..step.precision import FP32
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/driver.ipynb #7deddf9d
+# %% ../../nbs/learner/driver.ipynb #729b6bd4
 class _BatchDriver:
     """The methods that make up one batch."""
 
@@ -87,6 +87,8 @@ class _BatchDriver:
         batch = self._checked_batch()
         trains = learn.training and bool(learn.yb)
         scale, self.steps = scaling(learn, len(batch.rows)) if trains else (None, True)
+        if trains:
+            self.window.begin_batch()
 
         # The last batch's logits would count against this one's memory.
         self.set_logits(None)

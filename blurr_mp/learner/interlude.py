@@ -24,7 +24,7 @@ from ..step.precision import FP32
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/interlude.ipynb #c457e9af
+# %% ../../nbs/learner/interlude.ipynb #a6eb2bc0
 OUTER_EVENTS = ("before_fit", "before_epoch", "after_epoch", "after_fit")  # Which the fit's callbacks do not hear
 
 
@@ -36,7 +36,7 @@ def interlude(learn: Learner, devices: Sequence[torch.device]) -> Iterator[list[
     with ExitStack() as stack:
         stack.callback(vars(learn).update, attributes)
         stack.callback(vars(learn).clear)
-        stack.enter_context(keeping_generators(devices))
+        stack.enter_context(keeping_generators(devices, learn.dls.train))
         stack.enter_context(FP32.autocasting(devices))  # The callback may have been called within autocast.
         if (precision := mixed_precision(learn)) is not None and "autocast" in vars(precision):
             stack.enter_context(setting(precision, "autocast", ExitStack()))

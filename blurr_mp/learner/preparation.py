@@ -99,7 +99,7 @@ def _promote_with_state(core: Any, names: list[str], opt: Any) -> None:
         stacklevel=2,
     )
 
-# %% ../../nbs/learner/preparation.ipynb #e04cb521
+# %% ../../nbs/learner/preparation.ipynb #28753de1
 class Preparation:
     """Gets one engine ready for one `Learner`'s batches."""
 
@@ -121,9 +121,8 @@ class Preparation:
             if scoring.trains:
                 self.plan(batch, scoring, batch.sizes if self.planned else self.largest(dl, batch))
             move_loss(learn.loss_func, engine.loss_device)
-            if not (
-                engine.options.verify and verifier.finds_fault(batch, scoring, learn.loss_func, precision_of(learn))
-            ):
+            verifies = engine.options.verify and not self.allowance.hooks_may_collect(trains=scoring.trains)
+            if not (verifies and verifier.finds_fault(batch, scoring, learn.loss_func, precision_of(learn))):
                 return scoring, demands
 
     def scoring(self, batch: Batch, scale: float | None) -> tuple[Scoring, Demands]:

@@ -93,7 +93,7 @@ def _subject(engine: Engine, loss_func: object) -> object:
     code = tuple(tuple(map(_code_of, [module.forward, *foreign_hooks(module)])) for module in modules)
     return fingerprint(engine.core), code, type(loss_func)
 
-# %% ../../nbs/learner/verify.ipynb #ad7aa070
+# %% ../../nbs/learner/verify.ipynb #6eb6270b
 class Verifier:
     """What the trials of one engine have shown."""
 
@@ -102,11 +102,16 @@ class Verifier:
         self.faults: list[Bar] = []
         self.may_be_stale = True  # Set where the user has had a chance to change the model
         self._subject: object = None
+        self._hooks: list[object] = []
         self._tried: set[Hashable] = set()
         self._unsplit: tuple[Trial, Reading] | None = None
 
     def forget_if_stale(self, loss_func: object) -> None:
         engine = self.engine
+        if engine.processes.count == 1:  # A callback may add a hook during a fit.
+            hooks = [_code_of(hook) for module in engine.core.modules() for hook in foreign_hooks(module)]
+            self.may_be_stale |= hooks != self._hooks
+            self._hooks = hooks
         if self.may_be_stale and engine.processes.any(_subject(engine, loss_func) != self._subject):
             self.faults, self._tried = [], set()
         self.may_be_stale, self._unsplit = False, None
@@ -123,6 +128,10 @@ class Verifier:
             pad_id = pad_token_id(engine.core)
             ignores_padding = objective is None or objective.ignores_padding
             batches.insert(0, shortened(batches[0], pad_id, ignores_padding=ignores_padding))
+        if batches[-1] is not batch:  # A hook may use something that a callback took from this very batch.
+            batches.append(batch)
+        if objective is not None:
+            batches = [rows for rows in batches if objective.denominator(*rows.targets)] or batches
         preferred = trial_precision(engine, precision)
         if engine.processes.any(preferred == precision):
             preferred = precision
@@ -181,7 +190,10 @@ class Verifier:
             if expected.is_blank or not search.mismatch(allowed):
                 return []
             if not search.allow_for_noise():
-                self._warn("verify could not compare the fast path with the plain one: the model's results are random.")
+                self._warn(
+                    "verify could not compare the fast path with the plain one, because two plain passes differ. If a "
+                    "hook keeps a count of its calls, the trial has added to it: give verify=False."
+                )
                 return []
             return search.faults(allowed, suspects) if search.mismatch(allowed) else []
 

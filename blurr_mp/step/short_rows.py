@@ -18,18 +18,27 @@ from .batches import DECODER_INPUTS, ENCODER_INPUTS, Batch
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/short_rows.ipynb #309c224a
+# %% ../../nbs/step/short_rows.ipynb #f309e6ce
 LENGTHS = (12, 5, 3)
+
+
+def _labelled(batch: Batch) -> Tensor | None:
+    """Where the batch has a target, if that can be told."""
+    first = batch.targets[0] if batch.targets else None
+    return first != IGNORED if isinstance(first, Tensor) and first.dim() and len(first) == len(batch.rows) else None
 
 
 def few_rows(batch: Batch, most: int, group_size: int) -> Batch:
     """Three whole rows, or two groups of rows, and at most `most`. A batch that has fewer is repeated."""
     count = min(most, len(LENGTHS) if group_size == 1 else 2 * group_size)
-    taken = batch.take(list(islice(cycle(range(len(batch.rows))), count)))
+    order = list(range(len(batch.rows)))
+    if group_size == 1 and (labelled := _labelled(batch)) is not None:
+        order.sort(key=lambda row: not labelled[row].any())
+    taken = batch.take(list(islice(cycle(order), count)))
     return replace(taken, rows=tuple(range(count)))
 
-# %% ../../nbs/step/short_rows.ipynb #ec47af5e
-def _columns(real: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:
+# %% ../../nbs/step/short_rows.ipynb #f183fc52
+def _columns(real: Tensor, lengths: list[int], labelled: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """For each row, the columns to take, and which of those are tokens and not padding."""
     width = min(max(lengths) + 1, real.shape[1])
     pads_left = not bool(real[:, 0].all())
@@ -38,6 +47,9 @@ def _columns(real: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:
     is_token = torch.zeros(len(real), width, dtype=torch.bool)
     for row, length in enumerate(lengths):
         found = real[row].nonzero()[:, 0].tolist() or [0]
+        if labelled is not None and labelled.shape == real.shape and labelled[row].any():
+            last_target = int(labelled[row].nonzero().max())
+            found = [column for column in found if column <= last_target] or found
         kept = found[:1] + found[1:][-max(min(length, width) - 1, 1) :]
         spare = width - len(kept)
         start = 0 if not pads_left else spare // 2 if pads_right else spare
@@ -49,7 +61,7 @@ def _columns(real: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:
 def _picked(tensor: Tensor, columns: Tensor) -> Tensor:
     return tensor[torch.arange(len(tensor))[:, None], columns]
 
-# %% ../../nbs/step/short_rows.ipynb #41ee41b2
+# %% ../../nbs/step/short_rows.ipynb #cdbf9978
 def can_shorten(batch: Batch) -> bool:
     """Whether each of the batch's tensors is known to have a column for each token."""
     tensors = {name: value for name, value in batch.inputs.items() if isinstance(value, Tensor)}
@@ -62,9 +74,10 @@ def shortened(batch: Batch, pad_id: int | None, *, ignores_padding: bool) -> Bat
     inputs: dict[str, Any] = dict(batch.inputs)
     lengths = list(islice(cycle(LENGTHS), len(batch.rows)))
     mask = inputs.get("attention_mask")
+    is_by_input = batch.per_token and mask is not None and not batch.sizes.target_length
     if mask is None:  # Nothing can be marked as padding.
         mask, lengths = torch.ones_like(inputs["input_ids"]), [LENGTHS[0] + 1] * len(lengths)
-    columns, is_token = _columns(mask != 0, lengths)
+    columns, is_token = _columns(mask != 0, lengths, _labelled(batch) if is_by_input else None)
     for name in (name for name in ENCODER_INPUTS if inputs.get(name) is not None):
         inputs[name] = _picked(inputs[name], columns).masked_fill(
             ~is_token, (pad_id or 0) if name == "input_ids" else 0

@@ -33,7 +33,7 @@ from .shortcuts import Bar, Shortcut, Shortcuts
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/shortcut_rules.ipynb #b4d63507
+# %% ../../nbs/step/shortcut_rules.ipynb #262357b1
 @dataclass(frozen=True)
 class Case:
     """What the rules look at."""
@@ -44,6 +44,7 @@ class Case:
     wrapper: nn.Module | None = None  # The `Learner`'s model
     auxiliary: bool = False  # Whether the model has an auxiliary loss that is to be added
     stepping_callback: str | None = None  # One that acts between the forward and the backward pass
+    hooks_may_collect: bool = False  # Whether the model has hooks, and this batch is one of `get_preds`
     is_one_process: bool = True
 
     @cached_property
@@ -58,11 +59,14 @@ class Case:
     def peft_wrappers(self) -> list[nn.Module]:
         return [self.hf_model, self.hf_model.base_model] if is_peft(self.hf_model) else []
 
-# %% ../../nbs/step/shortcut_rules.ipynb #669e5d74
+# %% ../../nbs/step/shortcut_rules.ipynb #4746d048
 def _batch_statistics(case: Case) -> Iterator[Bar]:
     if any("BatchNorm" in type(module).__name__ for module in case.modules):
         yield Bar(Shortcut.CUTTING, "the model has batch normalization, which mixes the rows of a batch")
         yield Bar(Shortcut.TRIMMING, "the model has batch normalization, whose statistics include padding")
+    if any(isinstance(module, nn.Embedding) and module.scale_grad_by_freq for module in case.modules):
+        for shortcut in (Shortcut.CUTTING, Shortcut.TRIMMING):
+            yield Bar(shortcut, "an embedding scales its gradient by how often each token is in the batch")
 
 
 def _rotary_frequencies(case: Case) -> Iterator[Bar]:
@@ -132,7 +136,7 @@ def _causal_exceptions(case: Case) -> Iterator[Bar]:
     if config.model_type in _FEEL_THE_WIDTH or (is_causal(case.core) and getattr(config, "is_causal", None) is False):
         yield Bar(Shortcut.TRIMMING, f"the logits of {type(case.core).__name__} depend on the width of the batch")
 
-# %% ../../nbs/step/shortcut_rules.ipynb #22c7ef25
+# %% ../../nbs/step/shortcut_rules.ipynb #dac12c36
 def _head(case: Case) -> Iterator[Bar]:
     if case.batch.per_token and (reason := why_head_must_run(case.core, case.structure)):
         yield Bar(Shortcut.FUSED_HEAD, reason)
@@ -152,6 +156,12 @@ def _hooks_that_a_callback_reads(case: Case) -> Iterator[Bar]:
         yield Bar(Shortcut.TRIMMING, reason)
 
 
+def _hooks_that_collect(case: Case) -> Iterator[Bar]:
+    if case.hooks_may_collect:
+        for shortcut in (Shortcut.CUTTING, Shortcut.TRIMMING):
+            yield Bar(shortcut, "a hook may be collecting features beside the predictions", is_certain=False)
+
+
 def _wrapper(case: Case) -> Iterator[Bar]:
     if case.wrapper is not None and (found := oddity(case.wrapper)):
         yield Bar(Shortcut.EARLY_BACKWARD, f"learn.model {found}, which must see the whole batch's logits")
@@ -169,7 +179,7 @@ def _peft(case: Case) -> Iterator[Bar]:
     if foreign_hooks(case.core):
         yield Bar(Shortcut.SKIPPING_PEFT, "the model has a hook, which peft's wrapper may pass by")
 
-# %% ../../nbs/step/shortcut_rules.ipynb #207c4dd7
+# %% ../../nbs/step/shortcut_rules.ipynb #204dfb80
 RULES: list[Callable[[Case], Iterator[Bar]]] = [
     _batch_statistics,
     _rotary_frequencies,
@@ -181,6 +191,7 @@ RULES: list[Callable[[Case], Iterator[Bar]]] = [
     _head,
     _gradient_hooks,
     _hooks_that_a_callback_reads,
+    _hooks_that_collect,
     _wrapper,
     _peft,
 ]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelBackwardException
 from fastai.callback.training import GradientAccumulation, GradientClip
 from hardware import use_devices
 from oracle import Record, assert_same, joined, learner, plain_loss, plain_run
@@ -65,3 +65,16 @@ def test_clipping_and_fp16_see_the_windows_gradient():
     learn.to_fp16(init_scale=1024.0).fit(1)
     found = torch.cat([gradient.flatten() for gradient in learn.record.steps[0][1].values()])
     assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+def test_a_window_whose_first_backward_pass_is_cancelled():
+    def cancel(cb):
+        if cb.iter == 2:
+            raise CancelBackwardException
+
+    model = tiny("gpt2")
+    data = [batch(model, lengths, seed) for seed, lengths in enumerate([(40, 31), (30, 30), (5, 5), (3, 4)])]
+    expected, _ = plain_run(model, [joined(data[:2]), data[3]])
+    learn = learner(model, data, cbs=[GradientAccumulation(4), Record, Callback(before_backward=cancel)], valid=[])
+    learn.fit(1)
+    assert_same(gradients_of(learn.record.steps), gradients_of(expected))

@@ -304,3 +304,45 @@ def test_short_rows_keep_their_ends_their_labels_and_their_side(lengths, left):
         tokens = short.inputs["input_ids"][row][kept[row]].tolist()
         assert (tokens[0], tokens[-1]) == (1, length) and tokens == sorted(set(tokens))
     assert kept[:, -1 if left and not mask.all() else 0].all()
+
+
+def test_targets_are_found_wherever_they_are():
+    model = hooked(count_columns)
+    inputs, targets = batch(model, (30, 28, 40, 33, 29), no_target=[0, 1, 2])
+    targets[:, 12:] = -100
+    assert mends(model, [(inputs, targets)]) == ["Trimming padding"]
+
+
+def test_what_a_hook_stores_on_the_model_is_taken_back():
+    def calibrate(module, args, output):
+        module._calls = getattr(module, "_calls", 0) + 1
+        if not hasattr(module, "centre"):
+            module.centre = output.detach()[0, :3].mean(0)
+        return (output - module.centre) * module._calls
+
+    model = tiny("llama")
+    model.model.layers[1].mlp.register_forward_hook(calibrate)
+    assert mends(model, micro_batches=1) == []
+
+
+def test_a_hook_that_needs_the_very_batch():
+    model, scales = tiny("llama"), torch.arange(1.0, 7.0)[:, None, None]
+    model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output * scales.to(output.device))
+    assert mends(model, batches(model)[:2]) == ["Cutting the batch into micro-batches"]
+
+
+def test_a_hook_that_comes_during_a_fit_is_verified():
+    model = tiny("llama")
+    mlp = model.model.layers[1].mlp
+    add = Callback(after_step=lambda cb: cb.iter or mlp.register_forward_hook(lambda _, __, output: mix_rows(output)))
+    with pytest.warns(UserWarning, match="Cutting the batch into micro-batches is off"):
+        learner(model, batches(model), use_devices(2), cbs=[add], valid=[]).fit(1)
+
+
+def test_features_that_a_hook_collects_line_up_with_the_predictions():
+    model, features = tiny("bert", labels=3).eval(), []
+    data = batches(model)
+    expected = torch.cat([model.bert(**inputs).pooler_output for inputs, _ in data])
+    model.bert.pooler.register_forward_hook(lambda module, args, output: features.append(output.cpu()))
+    learner(model, data, use_devices(2)).get_preds(dl=data)
+    assert_same(torch.cat(features), expected)
