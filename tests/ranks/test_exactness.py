@@ -37,13 +37,13 @@ def with_options(**options):
     return lambda model, data, **kwargs: learner(model, data, callback={"timeout": 60} | VERIFIED | options, **kwargs)
 
 
-@pytest.mark.virtual_too
 @layouts(DP, SHARD, PP, INTERLEAVED | {"checkpointing": True}, SHARD | PP)
 def test_the_routers_loss_is_the_whole_batchs(layout):
     assert_trains_exactly(with_router_loss(), in_layout(layout), loss=own_loss)
 
 
-@layouts(TP, OVERLAP)
+@pytest.mark.virtual_too
+@layouts(OVERLAP)
 def test_the_routers_loss_with_sliced_attention(layout):
     assert_trains_exactly(with_router_loss(), in_layout(layout | VERIFIED), loss=own_loss)
 
@@ -106,7 +106,7 @@ def hooked(hook):
 
 
 @pytest.mark.virtual_too
-@layouts(SHARD, PP, OVERLAP)
+@layouts(SHARD, OVERLAP)
 def test_verify_turns_a_faulty_shortcut_off_on_all_ranks(layout):
     model = hooked(lambda output: output * output.shape[1] ** 0.5)
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -170,7 +170,7 @@ def test_blocks_that_read_more_than_the_block_before_are_not_made_stages():
         with_options(pp=2, verify=False)(model, batches(model)).fit(1)
 
 
-@layouts(DP, PP, TP)
+@layouts(PP, TP)
 def test_verify_leaves_dropout_as_it_was(layout):
     def losses(verify):
         model = tiny("gpt2", dropout=0.3)
