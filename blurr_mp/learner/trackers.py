@@ -27,7 +27,7 @@ from ..model.devices import format_bytes
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/trackers.ipynb #163514ba
+# %% ../../nbs/learner/trackers.ipynb #803c92a0
 def _would_load_anothers(cb: TrackerCallback) -> bool:
     loads = isinstance(cb, SaveModelCallback) and cb.run and not cb.every_epoch and not cb.at_end
     return loads and cb.best is not None and math.isinf(cb.best)
@@ -36,6 +36,8 @@ def _would_load_anothers(cb: TrackerCallback) -> bool:
 def idle_trackers(learn: Learner, event: str) -> list[TrackerCallback]:
     """The trackers that must miss `event`, because no training has led to it."""
     trackers = [cb for cb in learn.cbs if isinstance(cb, TrackerCallback)]
+    if not trackers:
+        return []
     is_skipped = event == "after_epoch" and learn.epoch < first_epoch(learn)
     is_validation = learn.lock.locked()  # `validate` and `get_preds` hold it.
     if is_skipped or is_validation:
