@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as hf
 from fastai.callback.core import Callback
-from hardware import use_devices, vgpu
+from hardware import use_devices
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import (
@@ -22,6 +22,7 @@ from oracle import (
     plain_run,
     weights,
 )
+from room import leave_room
 from torch.nn.utils import parametrizations, prune
 from zoo import PAD, VOCAB, batch, batches, tiny, tiny_config, with_shared_keys
 
@@ -264,7 +265,7 @@ def test_an_unknown_input_is_cut_only_on_request(options, is_cut):
 def test_a_job_that_does_not_fit_says_which_shortcuts_it_lacked():
     model = with_hook_on_model()
     learn = learner(model, [batch(model, [60] * 8)], use_devices(2), callback={"micro_batches": 1})
-    vgpu.set_capacity(200_000)
+    leave_room(100_000)
     with pytest.raises(
         torch.OutOfMemoryError, match="Fusing the head with the loss is off, because the model has a hook"
     ):
