@@ -38,7 +38,7 @@ def pad_samples(samples: Sequence[Sample], pad_id: int) -> tuple[Any, ...]:
     inputs = {"input_ids": ids.masked_fill(padding, pad_id), "attention_mask": (~padding).long()}
     return inputs, *map(_stack_targets, target_columns)
 
-# %% ../../nbs/data/formats.ipynb #760828a5
+# %% ../../nbs/data/formats.ipynb #27b27296
 class Row(NamedTuple):
     """The checked content of one row's cells."""
 
@@ -53,7 +53,16 @@ class Part(NamedTuple):
     labels: list[Any] | None  # None if no targets are wanted; a list of None for a format without a label column
     is_test: bool  # Whether they are for `test_dl`, which must keep every row, and each by itself
 
-# %% ../../nbs/data/formats.ipynb #023edbac
+
+class BadRow(ValueError):
+    """A mistake that shows only while a part is encoded. The loaders add the row's number."""
+
+    def __init__(self, position: int, message: str) -> None:
+        super().__init__(position, message)
+        self.position = position  # In the part
+        self.message = message
+
+# %% ../../nbs/data/formats.ipynb #f98a4db8
 @dataclass
 class RowFormat(ABC):
     """How the rows of a table become samples and batches. It holds no rows, so it is exported with a `Learner`."""
@@ -80,7 +89,9 @@ class RowFormat(ABC):
     def encode(self, part: Part) -> dict[str, list[Any]]:
         """For each sample, its `fields` and whether it was "truncated". Without labels, targets may be left out.
 
-        Where a row does not give exactly one sample, "row" lists the position in `part` that each came from.
+        Three more keys are optional. Where a row does not give exactly one sample, "row" lists the position in `part`
+        that each came from. "dropped" is true of a sample that is to be left out, which no test row may be. "remark"
+        is "" or what the user is told, once for all rows that have it: "Dropped {rows} that have no answer."
         """
 
     def sample(self, fields: Mapping[str, Tensor], labelled: bool) -> Sample:

@@ -54,16 +54,39 @@ def hold_out(
     is_held_out = np.isin(origins, rows[shuffled[:n_valid]])
     return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
 
-# %% ../../nbs/data/splits.ipynb #3f82fc9b
+# %% ../../nbs/data/splits.ipynb #c7ef2336
+def _kept(table: pa.Table) -> np.ndarray:
+    """The positions of the samples that were not dropped."""
+    return np.flatnonzero(~table["dropped"].to_numpy())
+
+
+def _count_rows(tables: Sequence[pa.Table], condition: pc.Expression) -> int:
+    """The rows that have a sample which meets `condition`."""
+    narrow = (table.select(["row", "truncated", "dropped", "remark"]) for table in tables)
+    return sum(pc.count_distinct(table.filter(condition)["row"]).as_py() for table in narrow)
+
+
+def _remarks(tables: Sequence[pa.Table], n_given: int) -> list[str]:
+    remarks = {remark for table in tables for remark in pc.unique(table["remark"]).to_pylist() if remark}
+    counts = {remark: _count_rows(tables, pc.field("remark") == remark) for remark in sorted(remarks)}
+    return [remark.replace("{rows}", f"{count:,} of {n_given:,} rows") for remark, count in counts.items()]
+
+
 def _report_losses(row_format: RowFormat, sources: Sequence[Dataset], tables: Sequence[pa.Table]) -> None:
     needed = " or ".join(map(repr, row_format.columns))
     if not len(tables[0]):
         raise ValueError(f"There is nothing to train on: every row has an empty {needed}.")
+    if not len(_kept(tables[0])):
+        raise ValueError(" ".join(["There is nothing to train on.", *_remarks(tables[:1], len(sources[0]))]))
+
     n_given = sum(map(len, sources))
-    n_kept = sum(pc.count_distinct(table["row"]).as_py() for table in tables)
-    if n_kept < n_given:
-        report(f"Dropped {n_given - n_kept:,} of {n_given:,} rows with an empty {needed}.")
-    if n_truncated := sum(int(table["truncated"].to_numpy().sum()) for table in tables):
+    if n_empty := n_given - _count_rows(tables, pc.scalar(True)):
+        report(f"Dropped {n_empty:,} of {n_given:,} rows with an empty {needed}.")
+    for remark in _remarks(tables, n_given):
+        report(remark)
+    is_kept = ~pc.field("dropped")
+    if n_truncated := _count_rows(tables, is_kept & pc.field("truncated")):
+        n_kept = _count_rows(tables, is_kept)
         report(f"Truncated {n_truncated:,} of {n_kept:,} rows to {row_format.encoder.max_length} tokens.")
 
 
@@ -73,7 +96,7 @@ def _tokenize_validation(row_format: RowFormat, source: Dataset) -> pa.Table:
     except ValueError as error:  # A row's number alone would be looked for among the training rows.
         raise ValueError(f"In the validation split: {error}") from None
 
-# %% ../../nbs/data/splits.ipynb #899fd525
+# %% ../../nbs/data/splits.ipynb #9f20cf36
 class Split(NamedTuple):
     source: Dataset
     table: pa.Table  # All of `source`, tokenized
@@ -91,9 +114,10 @@ def make_splits(
         tables = [tokenize(row_format, sources[0])]
         tables += [_tokenize_validation(row_format, source) for source in sources[1:]]
     _report_losses(row_format, sources, tables)
+    kept = [_kept(table) for table in tables]
     if len(tables) == 2:
-        if len(tables[1]):
-            return Split(sources[0], tables[0]), Split(sources[1], tables[1])
+        if len(kept[1]):
+            return Split(sources[0], tables[0], kept[0]), Split(sources[1], tables[1], kept[1])
         report("The validation split has no usable row; holding out training rows instead.")
-    train, valid = hold_out(tables[0]["row"].to_numpy(), valid_pct, seed)
-    return Split(sources[0], tables[0], train), Split(sources[0], tables[0], valid)
+    train, valid = hold_out(tables[0]["row"].to_numpy()[kept[0]], valid_pct, seed)
+    return Split(sources[0], tables[0], kept[0][train]), Split(sources[0], tables[0], kept[0][valid])
