@@ -20,7 +20,7 @@ from ..model.hf_internals import IGNORED
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/formats.ipynb #4c770bca
+# %% ../../nbs/data/formats.ipynb #8f825cea
 Sample = tuple[Any, ...]
 
 
@@ -36,6 +36,8 @@ def pad_samples(samples: Sequence[Sample], pad_id: int) -> tuple[Any, ...]:
     ids = pad_rows(rows, IGNORED)
     padding = ids == IGNORED  # Not `pad_id`, which may also be a text's end token
     inputs = {"input_ids": ids.masked_fill(padding, pad_id), "attention_mask": (~padding).long()}
+    if len(getattr(rows[0], "type_ids", ())):
+        inputs["token_type_ids"] = pad_rows([row.type_ids for row in rows], 0)
     return inputs, *map(_stack_targets, target_columns)
 
 # %% ../../nbs/data/formats.ipynb #27b27296
@@ -62,7 +64,7 @@ class BadRow(ValueError):
         self.position = position  # In the part
         self.message = message
 
-# %% ../../nbs/data/formats.ipynb #f98a4db8
+# %% ../../nbs/data/formats.ipynb #3e8971ae
 @dataclass
 class RowFormat(ABC):
     """How the rows of a table become samples and batches. It holds no rows, so it is exported with a `Learner`."""
@@ -71,7 +73,7 @@ class RowFormat(ABC):
     columns: list[str]  # Their names in the training data: the input's, then the label's
 
     name: ClassVar[str]
-    n_input_columns: ClassVar[int] = 1
+    n_input_columns = 1  # An instance may have more than its class, as for pairs of texts.
     fields: ClassVar[Mapping[str, str]] = {"ids": "int32", "target": "int32"}  # Lists that are stored, by element type
     token_target: ClassVar[str | None] = None  # The field that is the target, if that has a value for each token
 

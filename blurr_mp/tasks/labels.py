@@ -36,11 +36,12 @@ def label_name(value: object) -> str:
             return str(int(amount))
     return name
 
-# %% ../../nbs/tasks/labels.ipynb #dbed37b5
-def label_cells(sources: Sequence[Dataset]) -> Iterator[Any]:
-    """Every cell in the last column of `sources`."""
+# %% ../../nbs/tasks/labels.ipynb #b8ba7895
+def label_cells(sources: Sequence[Dataset], name: str | None = None) -> Iterator[Any]:
+    """Every cell of `sources` in the column that the first has under `name`, or else in the last."""
+    position = -1 if name is None else sources[0].column_names.index(name)
     for source in sources:
-        column = source.column_names[-1]
+        column = source.column_names[position]
         for rows in source.select_columns([column]).iter(10_000):
             yield from rows[column]
 
@@ -63,8 +64,13 @@ def _report_doubtful(counts: Counter[str]) -> None:
     if counts.total() >= 10 * len(names) and (lone := [name for name in names if counts[name] == 1]):
         report(f"Only one row each has the labels {listing(lone)}; they count as classes, even if they are slips.")
 
-# %% ../../nbs/tasks/labels.ipynb #6a97afc1
-def class_names(labels: Iterable[object]) -> list[str]:
+# %% ../../nbs/tasks/labels.ipynb #885a17f8
+def are_too_many(counts: Counter[str]) -> bool:
+    """Whether labels that occur so often each are too many to be classes."""
+    return len(counts) > max(50, counts.total() / 2)
+
+
+def class_names(labels: Iterable[object], several_a_row: bool = False) -> list[str]:
     """The classes among `labels`, sorted: by value if all are numbers."""
     counts = Counter(map(label_name, labels))
     del counts[""]
@@ -73,10 +79,16 @@ def class_names(labels: Iterable[object]) -> list[str]:
         names = sorted(names, key=float)
     if len(names) < 2:
         raise ValueError(f"Classification needs at least two different labels; found {listing(names) or 'none'}.")
-    if len(names) > max(50, counts.total() / 2):
+    if are_too_many(counts) and several_a_row:
+        raise ValueError(
+            f"Found {len(names):,} different labels ({listing(names, 3)}), most of them only once. Check the label "
+            "column, and label_delim."
+        )
+    if are_too_many(counts):
         raise ValueError(
             f"Found {len(names):,} different labels in {counts.total():,} rows ({listing(names, 3)}). Check the label "
-            "column; for text targets use the task 'seq2seq', and for numbers a DataBlock with RegressionBlock."
+            "column. For text targets use the task 'seq2seq', for numbers 'regression', and for several labels in a "
+            "cell 'multi_label'."
         )
     _report_doubtful(counts)
     return names
