@@ -73,7 +73,7 @@ def batch_device() -> torch.device:
         return CPU
     return torch.device(accelerator.type, local_rank) if num_distrib() > 1 else torch.device(accelerator.type)
 
-# %% ../../nbs/data/batches.ipynb #211c1903
+# %% ../../nbs/data/batches.ipynb #278e7c9b
 class HFTextDL(TfmdDL):
     """Yields `({"input_ids": ..., "attention_mask": ...}, targets)` from samples that start with `TokenIds`."""
 
@@ -157,7 +157,7 @@ class HFTextDL(TfmdDL):
     def do_batch(self, b: list[Sample]) -> tuple[Any, ...]:
         samples = self.before_batch(b)
         if isinstance(self.dataset, TextRows):
-            return self.dataset.row_format.collate(samples)
+            return self.dataset.collate(samples)
         return pad_samples(samples, self.encoders[0].pad_id)
 
     def decode(self, b: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -67,7 +67,7 @@ def find_columns(columns: Sequence[object], keys: Sequence[Key]) -> list[int]:
         raise ValueError(f"The text and the label are both column {twice!r}; give two different columns.")
     return found
 
-# %% ../../nbs/data/columns.ipynb #71385909
+# %% ../../nbs/data/columns.ipynb #2546832b
 _Cell = TypeVar("_Cell")
 
 
@@ -82,18 +82,24 @@ def converted_cells(cells: Iterable[object], convert: Callable[[object], _Cell])
     return converted
 
 
+def column_names(table: Table) -> list[object]:
+    if isinstance(table, Dataset):
+        return list(table.column_names)
+    if not isinstance(table, pd.DataFrame):
+        raise ValueError(f"Expected a DataFrame or Dataset, got a {type(table).__name__}; load the rows into one.")
+    return list(table.columns)
+
+
 def select_columns(
     table: Table,
     keys: Sequence[Key],
     convert: Callable[[object], object],  # Gives a DataFrame's cells one type
 ) -> Dataset:
     """Just the columns `keys` of `table`, in that order."""
+    positions = find_columns(column_names(table), keys)
     if isinstance(table, Dataset):
-        names = [table.column_names[position] for position in find_columns(table.column_names, keys)]
-        return table.with_format(None).select_columns(names)
-    if not isinstance(table, pd.DataFrame):
-        raise ValueError(f"Expected a DataFrame or Dataset, got a {type(table).__name__}; load the rows into one.")
-    columns = [table.iloc[:, position] for position in find_columns(list(table.columns), keys)]
+        return table.with_format(None).select_columns([table.column_names[position] for position in positions])
+    columns = [table.iloc[:, position] for position in positions]
     names = [str(column.name) for column in columns]
     if len(set(names)) < len(names):  # pandas allows that, and Arrow does not.
         names = ["text", "label", *map(str, range(2, len(names)))]

@@ -62,7 +62,7 @@ class BadRow(ValueError):
         self.position = position  # In the part
         self.message = message
 
-# %% ../../nbs/data/formats.ipynb #f98a4db8
+# %% ../../nbs/data/formats.ipynb #170857e8
 @dataclass
 class RowFormat(ABC):
     """How the rows of a table become samples and batches. It holds no rows, so it is exported with a `Learner`."""
@@ -74,6 +74,12 @@ class RowFormat(ABC):
     n_input_columns: ClassVar[int] = 1
     fields: ClassVar[Mapping[str, str]] = {"ids": "int32", "target": "int32"}  # Lists that are stored, by element type
     token_target: ClassVar[str | None] = None  # The field that is the target, if that has a value for each token
+    rows_per_sample: ClassVar[int] = 1  # In a labelled batch, such as 2 for the answers of a preference
+    shifts_targets: ClassVar[bool] = False  # Whether a prediction is shown beside the next position's target
+
+    def parse_record(self, record: Mapping[str, object]) -> Row:
+        """`parse`, for a format that goes by the names of the cells."""
+        return self.parse(list(record.values()))
 
     def parse(self, cells: Sequence[object]) -> Row:
         """Check one row, whose label's cells may be absent. A `ValueError` is given the row's number."""
@@ -106,6 +112,11 @@ class RowFormat(ABC):
     def collate(self, samples: Sequence[Sample]) -> tuple[Any, ...]:
         """The batch of `samples`: a mapping of the model's arguments, then the targets."""
         return pad_samples(samples, self.encoder.pad_id)
+
+    def decode(self, sample: Sample) -> Sample:
+        """What to show for a row of a batch, whose input is its ids with -100 at padding."""
+        ids, *targets = sample
+        return self.encoder.decode(ids), *(self.decode_target(ids, target) for target in targets)
 
     def decode_target(self, ids: Tensor, target: Tensor) -> Any:
         """What to show for the target or prediction of the input `ids`. Both have -100 at padding."""

@@ -61,7 +61,7 @@ def fastai_prediction(learn: Learner, item: object, rm_type_tfms: object = None)
     """What fastai's own `predict` gives with `with_input=True`."""
     return tuple(type(learn).predict(learn, item, rm_type_tfms, with_input=True))
 
-# %% ../../nbs/tasks/task.ipynb #89a851bd
+# %% ../../nbs/tasks/task.ipynb #a6ec09c6
 @dataclass
 class Task(RowFormat):
     """A kind of training: its rows, its model, its loss and metrics, and its answers."""
@@ -69,6 +69,7 @@ class Task(RowFormat):
     classes: list[str] = field(default_factory=list)  # The names of the model's outputs, if they are classes
     class_ids: dict[str, int] = field(default_factory=dict)  # By `label_name`; negative for "no label"
     pack: Packing = False
+    pack_length: int | None = None  # The `max_length` that the caller gave
 
     default_columns: ClassVar[tuple[str, ...]] = ("text", "label")
     can_pack: ClassVar[bool] = False
@@ -77,6 +78,16 @@ class Task(RowFormat):
     default_model: ClassVar[str] = "distilbert/distilgpt2"
 
     # From a table to rows
+
+    @classmethod
+    def for_columns(cls, columns: Sequence[object], keys: Sequence[Key]) -> type[Task]:
+        """The task that reads `keys` from a table with these columns, if that takes another class."""
+        return cls
+
+    @classmethod
+    def joins_texts(cls, pack: Packing) -> bool:
+        """Whether `pack` lays the texts end to end and cuts them anywhere, as opposed to keeping them whole."""
+        return False
 
     @classmethod
     def column_keys(cls, text_col: Key | None, label_col: Key | None) -> list[Key]:
