@@ -10,8 +10,9 @@ import pandas as pd
 import pytest
 import torch
 import transformers as hf
+from encoders import FRAME, MOODS, bert_tokenizer, plain_answer
 from fastai.callback import fp16, schedule  # noqa: F401
-from fastai.data.block import CategoryBlock, DataBlock
+from fastai.data.block import CategoryBlock, DataBlock, MultiCategoryBlock
 from fastai.data.transforms import ColReader, ColSplitter
 from fastai.learner import Learner, load_learner
 from fastai.losses import CrossEntropyLossFlat
@@ -20,7 +21,8 @@ from fastai.optimizer import SGD, Adam
 from fastcore.basics import noop
 from folders import save_tiny
 from hardware import use_devices, vgpu
-from oracle import assert_same, devices_of, plain_loss, plain_run, weights
+from oracle import assert_same, devices_of, own_loss, plain_loss, plain_run, weights
+from zoo import tiny
 
 from blurr_mp import compat
 from blurr_mp.all import ModelParallelCallback, parallelize
@@ -231,3 +233,71 @@ def test_other_learners_and_models_are_left_alone(gpt2):
     classifier(gpt2)
     assert not hasattr(Learner, "blurr_predict")
     assert not hasattr(CLASSIFIER.from_pretrained(gpt2).transformer, "parallelize")
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    tiny("bert", num_hidden_layers=2).save_pretrained(folder)
+    bert_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("strategy", [compat.BertMLMStrategy, compat.CausalLMStrategy])
+def test_a_language_models_notebook_trains_like_plain_pytorch(bert, strategy):
+    is_masked = strategy.get_lm_type() == compat.LMType.MASKED
+    model = tiny("bert" if is_masked else "gpt2", num_hidden_layers=2)
+    tfm = compat.LMBatchTokenizeTransform(
+        "any", model.config, bert_tokenizer(), model, lm_strategy_cls=strategy, text_gen_kwargs={"max_new_tokens": 1}
+    )
+    blocks = compat.TextBlock(batch_tokenize_tfm=tfm, input_return_type=compat.MLMTextInput), noop
+    block = DataBlock(blocks, get_x=ColReader("text"), splitter=ColSplitter())
+    dls = block.dataloaders(FRAME.assign(is_valid=FRAME.index >= 16), bs=7, device="cpu")
+    assert (len(dls.train_ds), len(dls.valid_ds)) == (16, 8)
+    assert torch.equal(dls.valid.one_batch()[1], dls.valid.one_batch()[1])
+    shuffler = dls.train.rng.getstate()
+    data = list(dls.train)
+    assert all((inputs["input_ids"] == 4).any() == is_masked for inputs, _ in data[:2])
+    dls.train.rng.setstate(shuffler)
+    _, trained = plain_run(model, data, loss=own_loss)
+
+    cbs = [compat.BaseModelCallback]
+    learn = Learner(dls, compat.BaseModelWrapper(model), compat.PreCalculatedCrossEntropyLoss(), SGD, cbs=cbs)
+    learn.fit(1, 0.1, cbs=compat.LMMetricsCallback())
+    assert_same(weights(model), weights(trained))
+    assert "lm_accuracy" in learn.recorder.metric_names
+    learn.export()
+    loaded = load_learner("export.pkl")
+    if is_masked:
+        text, probabilities = plain_answer(trained, "masked_lm")
+        best = probabilities[0].topk(2).indices.tolist()
+        assert loaded.blurr_fill_mask(text, n_preds=2) == [f"w9 w{index} w11" for index in best]
+    else:
+        assert len(loaded.blurr_generate("w5 w6")[0]["generated_texts"].split()) == 3
+
+
+def test_blearners_for_masks_pairs_and_numbers(bert):
+    learn = compat.BlearnerForLM.from_dataframe(FRAME, bert, lm_strategy_cls=compat.BertMLMStrategy)
+    assert learn.dls.task == "masked_lm" and len(learn.blurr_fill_mask("w5 [MASK]", 3)) == 3
+    with pytest.raises(ValueError, match="must be CausalLMStrategy or BertMLMStrategy"):
+        compat.BlearnerForLM.from_data(FRAME, bert, type("Own", (compat.BertMLMStrategy,), {}))
+
+    learn = compat.BlearnerForSequenceClassification.from_data(FRAME, bert, ["text", "second"], "stars", n_labels=1)
+    learn.fit(1, 0.01)
+    learn.save_pretrained("stars")
+    pair, expected = plain_answer(CLASSIFIER.from_pretrained("stars"), "regression")
+    for items in (pair, [pair], FRAME[:1]):
+        (found,) = learn.blurr_predict(items)
+        assert found["score"] == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+def test_the_models_own_loss_follows_the_targets(bert):
+    objects = BLURR.get_hf_objects(bert, CLASSIFIER, config_kwargs={"num_labels": 3})
+    dls = loaders((compat.TextBlock(*objects), MultiCategoryBlock), "moods", df=FRAME.assign(is_valid=FRAME.index > 20))
+    inputs, targets = dls.valid.one_batch()
+    plain = copy.deepcopy(objects[-1]).eval()
+    expected = own_loss(plain, {name: value.cpu() for name, value in inputs.items()}, torch.tensor(targets.tolist()))
+    learn = Learner(dls, objects[-1], compat.PreCalculatedLoss(), cbs=[compat.BaseModelCallback])
+    assert learn.validate()[0] == pytest.approx(expected.item(), rel=1e-4)
+    (found,) = learn.blurr_predict("w5")
+    assert found["labels"] == [name for name, is_on in zip(MOODS, found["class_indices"], strict=True) if is_on]

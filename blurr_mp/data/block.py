@@ -172,9 +172,9 @@ def retokenize_targets(loaders: list[HFTextDL], for_decoder: bool) -> None:
             for loader in loaders:
                 loader.__dict__.pop("lengths", None)
 
-# %% ../../nbs/data/block.ipynb #bc7f20bf
+# %% ../../nbs/data/block.ipynb #51aff88c
 class HFTextBlock(TransformBlock):
-    """A `DataBlock`'s text or pair of texts, or an encoder-decoder's target. Batches are grouped by length and padded."""
+    """A `DataBlock`'s text or pair of texts, or an encoder-decoder's target. Batches are grouped by length."""
 
     def __init__(
         self,

@@ -78,7 +78,7 @@ def _own_loss(core: PreTrainedModel, of_targets: str | None = None) -> Callable[
         loss = CrossEntropyLossFlat()
     return loss
 
-# %% ../../nbs/legacy/callbacks.ipynb #37ee4538
+# %% ../../nbs/legacy/callbacks.ipynb #2000fb4b
 Texts = str | Iterable[Any]  # One text or several; to predict from, also a row or a DataFrame
 
 
@@ -98,7 +98,7 @@ def _label(decoded: Tensor, vocab: CategoryMap | None) -> Any:
 
 
 def _is_one_item(learn: Learner, items: Any) -> bool:
-    takes_pairs = isinstance(getattr(learn.dls.train.dataset, "encoder", None), PairEncoder)
+    takes_pairs = isinstance(getattr(learn.dls.train, "encoder", None), PairEncoder)
     is_pair = takes_pairs and isinstance(items, tuple | list) and bool(items) and isinstance(items[0], str)
     return is_pair or isinstance(items, str | pd.Series)
 

@@ -40,7 +40,7 @@ def _frame(data: Any) -> pd.DataFrame:
 def _splitter(df: pd.DataFrame, given: Any) -> Any:
     return given or (ColSplitter() if "is_valid" in df else RandomSplitter())
 
-# %% ../../nbs/legacy/learners.ipynb #a25b2038
+# %% ../../nbs/legacy/learners.ipynb #99feb106
 class Blearner(Learner):
     """A `Learner` with the callback, `hf_splitter` and the model's own loss. It starts frozen."""
 
@@ -50,7 +50,14 @@ class Blearner(Learner):
         super().__init__(dls, hf_model, cbs=cbs, **(defaults | kwargs))
         self.freeze()
 
-# %% ../../nbs/legacy/learners.ipynb #46a6a0fa
+    @classmethod
+    def from_dataframe(cls, df: pd.DataFrame, *args: Any, **kwargs: Any) -> Self:
+        """blurr 0.x's name for a subclass's `from_data`."""
+        kwargs["learner_kwargs"] = {"base_model_cb": HF_BaseModelCallback} | (kwargs.get("learner_kwargs") or {})
+        learn: Self = cls.from_data(df, *args, **kwargs)
+        return learn
+
+# %% ../../nbs/legacy/learners.ipynb #abb2ba9a
 class BlearnerForSequenceClassification(Blearner):
     """A classifier."""
 
@@ -88,12 +95,6 @@ class BlearnerForSequenceClassification(Blearner):
         )
         dls = block.dataloaders(df, **(dl_kwargs or {}))
         return cls(dls, model, **({"metrics": metric} | (learner_kwargs or {})))
-
-    @classmethod
-    def from_dataframe(cls, df: pd.DataFrame, *args: Any, **kwargs: Any) -> Self:
-        """blurr 0.x's name for `from_data`."""
-        kwargs["learner_kwargs"] = {"base_model_cb": HF_BaseModelCallback} | (kwargs.get("learner_kwargs") or {})
-        return cls.from_data(df, *args, **kwargs)
 
 # %% ../../nbs/legacy/learners.ipynb #5aa89a9c
 class BlearnerForLM(Blearner):

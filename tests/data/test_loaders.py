@@ -143,7 +143,7 @@ def test_dataset_on_disk_stays_there_and_is_tokenized_once(gpt2, capsys):
         ({"dev": DF}, {}, "no split 'train', only 'dev'"),
         (DF.assign(text=""), {}, "every row has an empty"),
         (DF.assign(label="a"), {}, "two different labels; found 'a'"),
-        (DF.assign(label=[[1, 2]] * 20), {}, "MultiCategoryBlock"),
+        (DF.assign(text=[["a", "b"]] * 20), {}, "Row 1: Expected one text"),
         (pd.DataFrame({"text": "a", "label": range(99)}), {}, "99 different labels in 99 rows"),
         (DF[:2].assign(text=["a", "b" * (MAX_TEXT_CHARS + 1)]), {}, "Row 2 .* the limit is 1,000,000"),
     ],
