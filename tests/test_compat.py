@@ -247,8 +247,9 @@ def bert(tmp_path_factory):
 def test_a_language_models_notebook_trains_like_plain_pytorch(bert, strategy):
     is_masked = strategy.get_lm_type() == compat.LMType.MASKED
     model = tiny("bert" if is_masked else "gpt2", num_hidden_layers=2)
+    one_word = {"max_new_tokens": 1, "suppress_tokens": [0, 1, 2, 3, 4]}
     tfm = compat.LMBatchTokenizeTransform(
-        "any", model.config, bert_tokenizer(), model, lm_strategy_cls=strategy, text_gen_kwargs={"max_new_tokens": 1}
+        "any", model.config, bert_tokenizer(), model, lm_strategy_cls=strategy, text_gen_kwargs=one_word
     )
     blocks = compat.TextBlock(batch_tokenize_tfm=tfm, input_return_type=compat.MLMTextInput), noop
     block = DataBlock(blocks, get_x=ColReader("text"), splitter=ColSplitter())

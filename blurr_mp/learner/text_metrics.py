@@ -129,7 +129,7 @@ def _answer_batch(learn: Learner, generation: _Generation) -> list[tuple[str, st
 
     return [(decode(ids), decode(found.reference.tolist())) for ids, found in zip(answers, exchanges, strict=True)]
 
-# %% ../../nbs/learner/text_metrics.ipynb #19ed0a0a
+# %% ../../nbs/learner/text_metrics.ipynb #e4ecb396
 _NOT_IN_CONFIG = {
     "hf_tokenizer",
     "generation_config",
@@ -157,7 +157,8 @@ class TextMetric(Metric):
         return {"score": self.score, "options": self.options}  # An exported `Learner` must not hold the data.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.score = state["score"]
+        self.options = state["options"]
         self.reset()
 
     def reset(self) -> None:

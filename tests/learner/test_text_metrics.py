@@ -43,7 +43,7 @@ def test_scores_equal_the_libraries_own(family, options):
     with mock.patch.object(learn.model, "generate", wraps=learn.model.generate) as generate:
         assert list(learn.validate()[1:]) == pytest.approx(plain_scores(answers, references))
         assert generate.call_count == 2 and learn.batch_statistics is not None  # The loss was fused.
-        learn.get_preds()
+        learn.get_preds(dl=learn.dls.valid)
         assert generate.call_count == 2
     assert len(devices_of(model)) == 2
 

@@ -58,7 +58,14 @@ def test_pairs_are_the_tokenizers_own(name, capsys):
     assert tokenizer.backend_tokenizer.truncation is None
 
     expected = tokenizer(list(PAIRS["first"]), list(PAIRS.second), truncation=True, max_length=10, padding=True)
-    for loader in (dls.valid, from_block.valid, dls.test_dl(PAIRS), from_block.test_dl(PAIRS)):
+    items = list(zip(PAIRS["first"], PAIRS.second, strict=True))
+    for loader in (
+        dls.valid,
+        from_block.valid,
+        dls.test_dl(PAIRS),
+        from_block.test_dl(PAIRS),
+        from_block.test_dl(items),
+    ):
         assert as_lists(loader.one_batch()[0]) == dict(expected)
         loader.show_batch()
         assert "A | B" in capsys.readouterr().out
