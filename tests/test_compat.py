@@ -287,7 +287,7 @@ def test_blearners_for_masks_pairs_and_numbers(bert):
     learn.fit(1, 0.01)
     learn.save_pretrained("stars")
     pair, expected = plain_answer(CLASSIFIER.from_pretrained("stars"), "regression")
-    for items in (pair, [pair], FRAME[:1]):
+    for items in (pair, [pair], FRAME[:1].assign(second=pair[1])):
         (found,) = learn.blurr_predict(items)
         assert found["score"] == pytest.approx(expected.tolist(), abs=1e-5)
 
