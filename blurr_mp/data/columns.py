@@ -40,7 +40,11 @@ def as_position(key: Key) -> int | None:
     """The position that `key` spells, if any."""
     return int(key) if isinstance(key, Integral) or re.fullmatch(r"-?[0-9]+", str(key)) else None
 
-# %% ../../nbs/data/columns.ipynb #b06fca6c
+# %% ../../nbs/data/columns.ipynb #01c07949
+class MissingColumn(ValueError):
+    """A table lacks a column that was asked for."""
+
+
 def find_column(columns: Sequence[object], key: Key) -> int:
     """The position of the column that `key` names, or else numbers from 0."""
     found = [position for position, name in enumerate(columns) if name == key]
@@ -52,7 +56,7 @@ def find_column(columns: Sequence[object], key: Key) -> int:
         return found[0]
     position = as_position(key)
     if position is None or not -len(columns) <= position < len(columns):
-        raise ValueError(
+        raise MissingColumn(
             f"There is no column {key!r}. The columns are {listing(columns) or 'none'}; "
             "give one of these names, or a position counted from 0."
         )
