@@ -150,16 +150,21 @@ def _driver_of(learn: Learner) -> Driver | None:
     cb: ModelParallelCallback = override.args[0]
     return cb._driver_for(learn)
 
-# %% ../../nbs/learner/callback.ipynb #ad10705a
+# %% ../../nbs/learner/callback.ipynb #cbd5dfa0
 @patch
 def save_pretrained(self: Learner, *args: Any, **kwargs: Any) -> Any:
-    """`save_pretrained(folder)` writes a plain transformers or PEFT folder, with the tokenizer and label names."""
+    """`save_pretrained(folder)` writes a plain transformers or PEFT folder, with the tokenizer and label names.
+
+    With `merge=True` it holds a plain model into which the adapters are merged. The `Learner` keeps them.
+    """
     if (driver := _driver_of(self)) is None:
+        if kwargs.get("merge"):  # peft would ignore it, and save the adapter.
+            raise ValueError("merge=True needs the callback: Learner(..., cbs=[ModelParallelCallback]).")
         return self.model.save_pretrained(*args, **kwargs)
 
-    def save(folder: str | Path) -> Path:
+    def save(folder: str | Path, merge: bool = False) -> Path:
         with driver.processes.guarded():
-            save_folder(self, driver.engine, Path(folder).resolve())
+            save_folder(self, driver.engine, Path(folder).resolve(), merge=merge)
         return Path(folder)
 
     return save(*args, **kwargs)
