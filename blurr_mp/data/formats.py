@@ -38,7 +38,7 @@ def pad_samples(samples: Sequence[Sample], pad_id: int) -> tuple[Any, ...]:
     inputs = {"input_ids": ids.masked_fill(padding, pad_id), "attention_mask": (~padding).long()}
     return inputs, *map(_stack_targets, target_columns)
 
-# %% ../../nbs/data/formats.ipynb #760828a5
+# %% ../../nbs/data/formats.ipynb #27b27296
 class Row(NamedTuple):
     """The checked content of one row's cells."""
 
@@ -53,7 +53,16 @@ class Part(NamedTuple):
     labels: list[Any] | None  # None if no targets are wanted; a list of None for a format without a label column
     is_test: bool  # Whether they are for `test_dl`, which must keep every row, and each by itself
 
-# %% ../../nbs/data/formats.ipynb #023edbac
+
+class BadRow(ValueError):
+    """A mistake that shows only while a part is encoded. The loaders add the row's number."""
+
+    def __init__(self, position: int, message: str) -> None:
+        super().__init__(position, message)
+        self.position = position  # In the part
+        self.message = message
+
+# %% ../../nbs/data/formats.ipynb #170857e8
 @dataclass
 class RowFormat(ABC):
     """How the rows of a table become samples and batches. It holds no rows, so it is exported with a `Learner`."""
@@ -65,6 +74,12 @@ class RowFormat(ABC):
     n_input_columns: ClassVar[int] = 1
     fields: ClassVar[Mapping[str, str]] = {"ids": "int32", "target": "int32"}  # Lists that are stored, by element type
     token_target: ClassVar[str | None] = None  # The field that is the target, if that has a value for each token
+    rows_per_sample: ClassVar[int] = 1  # In a labelled batch, such as 2 for the answers of a preference
+    shifts_targets: ClassVar[bool] = False  # Whether a prediction is shown beside the next position's target
+
+    def parse_record(self, record: Mapping[str, object]) -> Row:
+        """`parse`, for a format that goes by the names of the cells."""
+        return self.parse(list(record.values()))
 
     def parse(self, cells: Sequence[object]) -> Row:
         """Check one row, whose label's cells may be absent. A `ValueError` is given the row's number."""
@@ -80,7 +95,9 @@ class RowFormat(ABC):
     def encode(self, part: Part) -> dict[str, list[Any]]:
         """For each sample, its `fields` and whether it was "truncated". Without labels, targets may be left out.
 
-        Where a row does not give exactly one sample, "row" lists the position in `part` that each came from.
+        Three more keys are optional. Where a row does not give exactly one sample, "row" lists the position in `part`
+        that each came from. "dropped" is true of a sample that is to be left out, which no test row may be. "remark"
+        is "" or what the user is told, once for all rows that have it: "Dropped {rows} that have no answer."
         """
 
     def sample(self, fields: Mapping[str, Tensor], labelled: bool) -> Sample:
@@ -95,6 +112,11 @@ class RowFormat(ABC):
     def collate(self, samples: Sequence[Sample]) -> tuple[Any, ...]:
         """The batch of `samples`: a mapping of the model's arguments, then the targets."""
         return pad_samples(samples, self.encoder.pad_id)
+
+    def decode(self, sample: Sample) -> Sample:
+        """What to show for a row of a batch, whose input is its ids with -100 at padding."""
+        ids, *targets = sample
+        return self.encoder.decode(ids), *(self.decode_target(ids, target) for target in targets)
 
     def decode_target(self, ids: Tensor, target: Tensor) -> Any:
         """What to show for the target or prediction of the input `ids`. Both have -100 at padding."""
