@@ -29,7 +29,7 @@ def _as_tensor(values: np.ndarray) -> Tensor:
     """Ids are stored in 32 bits, and models take them in 64."""
     return torch.tensor(values, dtype=torch.long if values.dtype.kind in "iu" else None)
 
-# %% ../../nbs/data/rows.ipynb #a68688e4
+# %% ../../nbs/data/rows.ipynb #a7d3c3b9
 class TextRows:
     """The samples at `positions` of a tokenized `table`."""
 
@@ -54,6 +54,8 @@ class TextRows:
         self.lengths[:, 0] = self._field_lengths("ids")
         if labelled and row_format.token_target:
             self.lengths[:, 1] = self._field_lengths(row_format.token_target)
+        if labelled and row_format.rows_per_sample > 1:  # A sample is as long as its longest row.
+            self.lengths[:] = np.max([self._field_lengths(name) for name in row_format.fields], axis=0)[:, None]
 
     def __getattr__(self, name: str) -> Any:
         # They are asked for each time, because the classes may be renumbered to suit a model.

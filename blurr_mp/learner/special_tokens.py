@@ -52,6 +52,13 @@ def generation_settings(core: Any, encoder: Encoder) -> dict[str, Any]:
         settings["bos_token_id"] = tokenizer.bos_token_id
     return settings
 
+# %% ../../nbs/learner/special_tokens.ipynb #3baf0e96
+def add_stop_tokens(core: Any, stop_ids: list[int]) -> None:
+    """Make generation stop at these tokens too, such as the one with which a chat template ends a turn."""
+    stops = _as_list(core.generation_config.eos_token_id)
+    if added := [stop for stop in stop_ids if stop not in stops]:
+        core.generation_config.eos_token_id = [*stops, *added]
+
 # %% ../../nbs/learner/special_tokens.ipynb #4af7bada
 def own_pad_id(core: Any) -> int | None:
     """The padding token in the model's config, unless that is none or a stand-in such as -1."""

@@ -38,7 +38,7 @@ def _tokens(inputs: Mapping[str, Any]) -> Tensor:
             return found
     raise ValueError(f"The batch has the inputs {list(inputs)}, and no tensor 'input_ids' among them.")
 
-# %% ../../nbs/step/batches.ipynb #79f1d87f
+# %% ../../nbs/step/batches.ipynb #703737c0
 @dataclass(frozen=True)
 class Batch:
     """A batch or a micro-batch, on the host."""
@@ -60,6 +60,14 @@ class Batch:
     @property
     def padded(self) -> bool:
         return "attention_mask" in self.inputs and not bool(self.inputs["attention_mask"].all())
+
+    @property
+    def packed(self) -> bool:
+        """Whether transformers takes some row for several, because its positions do not simply count up."""
+        positions = self.inputs.get("position_ids")
+        if self.inputs.get("attention_mask") is not None or not isinstance(positions, Tensor) or positions.dim() != 2:
+            return False
+        return bool((positions.diff() != 1).any())
 
     def take(self, positions: Sequence[int]) -> Batch:
         """The rows at `positions`, without the columns on the right that none of them needs."""
@@ -160,7 +168,7 @@ def make_batch(core: Any, structure: Structure, inputs: object, targets: Sequenc
             named.setdefault("decoder_attention_mask", mask)
     return Batch(named, host_targets, tuple(range(len(tokens))), structure.per_token)
 
-# %% ../../nbs/step/batches.ipynb #69c2bcf6
+# %% ../../nbs/step/batches.ipynb #032d7aa3
 def check_inputs(core: Any, batch: Batch) -> None:
     """Refuse a token or a position for which the model has no embedding, and rows whose ends it cannot find."""
     ids = batch.inputs.get("input_ids")
@@ -176,6 +184,8 @@ def check_inputs(core: Any, batch: Batch) -> None:
             "pad_token_id. Set hf_model.config.pad_token_id = hf_tokenizer.pad_token_id."
         )
     length = max(batch.sizes.length, batch.sizes.target_length)
+    if batch.packed:
+        length = int(batch.inputs["position_ids"].max()) + 1
     limit = position_limit(core)
-    if limit and length > limit and "position_ids" not in batch.inputs:
+    if limit and length > limit and (batch.packed or "position_ids" not in batch.inputs):
         raise ValueError(f"The batch has rows of {length} tokens, and the model has {limit} positions. Set max_length.")

@@ -16,12 +16,13 @@ from ..model.torch_internals import map_tensors, tensors_in, without_torch_funct
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/masks.ipynb #9ac53500
+# %% ../../nbs/step/masks.ipynb #384d4aad
 _QUESTIONS = {"__bool__", "__int__", "item", "tolist"}
 _RESHAPES = {"view", "reshape", "contiguous", "__getitem__"}
 _COMPARISONS = {"bool", "eq", "ne", "__eq__", "__ne__", "__invert__"}
 _REDUCTIONS = {"sum", "all", "any"}
-_MIRRORED = _RESHAPES | _COMPARISONS | _REDUCTIONS
+_STEPS = {"sub", "__sub__", "diff", "cumsum"}  # With which the rows in a packed one are found
+_MIRRORED = _RESHAPES | _COMPARISONS | _REDUCTIONS | _STEPS
 
 
 class Mirrored(Tensor):
@@ -50,8 +51,8 @@ class Mirrored(Tensor):
             if name == "to" and isinstance(args[0], cls) and not result.is_floating_point():
                 return mirrored(result, args[0].host.to(result.dtype))  # The copy follows the type, and stays put.
             if name in _MIRRORED and all(isinstance(tensor, cls) for tensor in tensors_in((args, kwargs))):
-                host_args = map_tensors(lambda tensor: cast(Mirrored, tensor).host, args)
-                return mirrored(result, func(*host_args, **kwargs))
+                host_args, host_kwargs = map_tensors(lambda tensor: cast(Mirrored, tensor).host, (args, kwargs))
+                return mirrored(result, func(*host_args, **host_kwargs))
             return result
 
 
@@ -63,11 +64,13 @@ def mirrored(tensor: Tensor, host: Tensor) -> Tensor:
         mirror.writes = writes_to(mirror)
     return mirror
 
-# %% ../../nbs/step/masks.ipynb #b18c24c5
+# %% ../../nbs/step/masks.ipynb #07962a6f
 def send_inputs(inputs: dict[str, Any], device: torch.device, mirrors: bool = True) -> dict[str, Any]:
-    """Copy a micro-batch from the host without waiting, and mirror its attention masks."""
+    """Copy a micro-batch from the host without waiting, and mirror its attention masks, or else its positions."""
     sent: dict[str, Any] = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), inputs)
     if device.type == "cpu" or not mirrors or torch.is_inference_mode_enabled():  # Which counts no changes
         return sent
     masks = [name for name, value in inputs.items() if name.endswith("attention_mask") and isinstance(value, Tensor)]
+    if not masks and isinstance(inputs.get("position_ids"), Tensor):
+        masks = ["position_ids"]
     return sent | {name: mirrored(sent[name], inputs[name]) for name in masks}

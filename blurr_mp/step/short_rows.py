@@ -61,7 +61,7 @@ def _columns(real: Tensor, lengths: list[int], labelled: Tensor | None = None) -
 def _picked(tensor: Tensor, columns: Tensor) -> Tensor:
     return tensor[torch.arange(len(tensor))[:, None], columns]
 
-# %% ../../nbs/step/short_rows.ipynb #cdbf9978
+# %% ../../nbs/step/short_rows.ipynb #483bde6a
 def can_shorten(batch: Batch) -> bool:
     """Whether each of the batch's tensors is known to have a column for each token."""
     tensors = {name: value for name, value in batch.inputs.items() if isinstance(value, Tensor)}
@@ -74,7 +74,7 @@ def shortened(batch: Batch, pad_id: int | None, *, ignores_padding: bool) -> Bat
     inputs: dict[str, Any] = dict(batch.inputs)
     lengths = list(islice(cycle(LENGTHS), len(batch.rows)))
     mask = inputs.get("attention_mask")
-    is_by_input = batch.per_token and mask is not None and not batch.sizes.target_length
+    is_by_input = batch.per_token and not batch.sizes.target_length
     if mask is None:  # Nothing can be marked as padding.
         mask, lengths = torch.ones_like(inputs["input_ids"]), [LENGTHS[0] + 1] * len(lengths)
     columns, is_token = _columns(mask != 0, lengths, _labelled(batch) if is_by_input else None)

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/tasks/registry.ipynb #fe6d1dfa
+# %% ../../nbs/tasks/registry.ipynb #5c06904d
 _TASKS: dict[str, str | type[Task]] = {
     "classification": "blurr_mp.tasks.classification:Classification",
     "causal_lm": "blurr_mp.tasks.causal_lm:CausalLM",
+    "chat": "blurr_mp.tasks.chat:Chat",
+    "preference": "blurr_mp.tasks.preference:Preference",
     "seq2seq": "blurr_mp.tasks.seq2seq:Seq2Seq",
     "token_classification": "blurr_mp.tasks.token_classification:TokenClassification",
 }
