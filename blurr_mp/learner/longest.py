@@ -79,7 +79,7 @@ def prepare_ahead(
     prepare(job)
     return job
 
-# %% ../../nbs/learner/longest.ipynb #842f577b
+# %% ../../nbs/learner/longest.ipynb #a09db0a6
 def _repeated(row: Tensor, rows: int) -> Tensor:
     return row.expand(rows, *row.shape).contiguous()
 
@@ -105,7 +105,7 @@ def fullest_batch(sample: Batch, sizes: Sizes) -> Batch:
         if not isinstance(value, Tensor) or not value.dim():
             return value
         row = value[longest]
-        if sample.per_token:
+        if sample.per_token and row.dim():
             row = row[:1].clamp(min=0).repeat_interleave(sizes.target_length or sizes.length, dim=0)
         return _repeated(row.masked_fill(row == IGNORED, 0), sizes.rows)
 
