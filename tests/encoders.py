@@ -9,7 +9,7 @@ import transformers as hf
 from oracle import plain_run
 from zoo import VOCAB, tiny
 
-from blurr_mp.all import HFDataLoaders, hf_learner
+from blurr_mp.all import HFDataLoaders
 
 TEXTS = [" ".join(f"w{5 + (row * 7 + at * 3) % 90}" for at in range(3 + row * 5 % 11)) for row in range(24)]
 MOODS = ["funny", "odd", "sad"]
@@ -50,14 +50,6 @@ def encoder_model(kind, family="bert", lora=False, **changes):
         return model
     task_type = None if kind == "masked_lm" else "SEQ_CLS"
     return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, task_type=task_type))
-
-
-def quiet_learner(dls, model, **kwargs):
-    learn = hf_learner(dls, model, **kwargs)
-    learn.logger = lambda _: None
-    if hasattr(learn, "progress"):
-        learn.remove_cb(learn.progress)
-    return learn
 
 
 def plain_encoder_run(model, kind):

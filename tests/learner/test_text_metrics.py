@@ -19,6 +19,7 @@ from answering import (
     references_near,
     writer,
 )
+from chats import CHATS, chat_loaders, chat_model, quiet_learner
 from fastai.callback.tracker import SaveModelCallback
 from hardware import use_devices
 from oracle import assert_same, devices_of, learner, weights
@@ -26,6 +27,7 @@ from texts import text_learner
 from zoo import tiny
 
 from blurr_mp.all import Bleu, Rouge
+from blurr_mp.compat import Seq2SeqMetricsCallback
 from blurr_mp.tasks.text_scores import RougeScore
 
 
@@ -59,6 +61,23 @@ def test_a_packed_batch_is_taken_apart():
     assert list(learn.validate()[1:]) == pytest.approx(plain_scores(answers, references))
 
 
+IN_WORDS = (
+    "{% for m in messages %}{{ m.role + ': ' + m.content + ' END\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+@pytest.mark.parametrize("options", [{"pack": True, "max_length": 200}, {"chat_template": IN_WORDS}])
+def test_a_chats_last_reply_is_generated_and_scored(options):
+    rouge, chats = Rouge(max_new_tokens=4), CHATS[:4]
+    dls = chat_loaders(chats, valid_pct=0.9, **options)
+    learn = quiet_learner(dls, chat_model(lora=True, num_hidden_layers=2), metrics=rouge)
+    learn.validate()
+    replies = learn.generate([chat[:-1] for chat in chats], max_new_tokens=4)
+    expected = {(reply, chat[-1]["content"]) for reply, chat in zip(replies, chats, strict=True)}
+    assert len(rouge.predictions) == 3 and set(zip(rouge.predictions, rouge.references, strict=True)) <= expected
+
+
 def test_an_answer_ends_at_the_last_position_whatever_its_batch():
     model = writer("gpt2", max_position_embeddings=12)
     answers = [plain_answers(model, [prompt], max_new_tokens=12 - len(prompt))[0] for prompt in PROMPTS]
@@ -90,6 +109,18 @@ def test_a_job_that_cannot_be_scored_is_refused_before_its_first_step(task, mess
     with pytest.raises(ValueError, match=message):
         learn.fit(1)
     assert_same(weights(learn.model.hf_model), before, rtol=0, atol=0)
+
+
+def test_old_blurrs_callback_needs_only_the_two_libraries(monkeypatch):
+    monkeypatch.setattr("blurr_mp.legacy.callbacks.find_spec", lambda name: None)
+    specs = {"rouge": {"returns": ["rougeL", "rouge2"]}, "sacrebleu": {"returns": "score"}}
+    model = writer("t5", num_layers=1)
+    answers = plain_answers(model)
+    references = references_near(answers)
+    learn = learner(model, answer_batches(model, references), ["cpu"])
+    learn.dls.hf_tokenizer = TOKENIZER
+    learn.fit(1, 0.0, cbs=Seq2SeqMetricsCallback(specs, text_gen_kwargs={"max_new_tokens": NEW_TOKENS}))
+    assert list(learn.final_record[2:]) == pytest.approx(plain_scores(answers, references))
 
 
 def test_other_refusals(monkeypatch):

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from answering import NEW_TOKENS, TOKENIZER, answer_batches, plain_answers, plain_scores, references_near, writer
-from encoders import encoder_loaders, encoder_model, plain_answer, plain_encoder_run, quiet_learner
+from chats import quiet_learner
+from encoders import encoder_loaders, encoder_model, plain_answer, plain_encoder_run
 from fastai.optimizer import SGD
 from oracle import assert_same
 from spreading import DP, PP, SHARD, TP, CheckPlan, StepLosses, assert_weights, layout_name, layouts, spread

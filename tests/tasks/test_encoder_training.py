@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 import transformers as hf
+from chats import quiet_learner
 from encoders import (
     FRAME,
     KINDS,
@@ -15,7 +16,6 @@ from encoders import (
     encoder_model,
     plain_answer,
     plain_encoder_run,
-    quiet_learner,
 )
 from fastai.interpret import Interpretation
 from fastai.learner import load_learner

@@ -6,8 +6,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import transformers as hf
+from chats import quiet_learner
 from datasets import Dataset
-from encoders import FRAME, TEXTS, bert_tokenizer, encoder_loaders, quiet_learner
+from encoders import FRAME, TEXTS, bert_tokenizer, encoder_loaders
 from oracle import assert_same
 from texts import word_tokenizer
 from zoo import tiny

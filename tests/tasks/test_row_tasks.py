@@ -183,6 +183,7 @@ CHAT = [{"Role": "user", "content": "Hello"}]
         (labelled([["a"], ["a"]]), "multi_label", {}, "two different labels"),
         (labelled(["a", "b"]), "multi_label", {"label_delim": ""}, "label_delim is ''"),
         (labelled([CHAT, CHAT]), "classification", {}, "Row 1: .*'chat'"),
+        (Dataset.from_dict({"text": ["w5"], "label": [CHAT]}), "multi_label", {}, "Row 1: .*'chat'"),
         (pd.DataFrame({"text": [CHAT], "label": "a"}), "seq2seq", {}, "Row 1: .*'chat'"),
         (FRAME.assign(second=["w5", ["w6"]] * 12), "classification", {"text_col": ("text", "second")}, "Row 2: "),
         (FRAME, "classification", {"text_col": ("text", "second", "moods")}, "one column, or two"),
