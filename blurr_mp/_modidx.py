@@ -4347,6 +4347,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'blurr_mp/tasks/labels.py'),
                                        'blurr_mp.tasks.labels.are_too_many': ('tasks/labels.html#are_too_many', 'blurr_mp/tasks/labels.py'),
                                        'blurr_mp.tasks.labels.class_names': ('tasks/labels.html#class_names', 'blurr_mp/tasks/labels.py'),
+                                       'blurr_mp.tasks.labels.has_list_cells': ( 'tasks/labels.html#has_list_cells',
+                                                                                 'blurr_mp/tasks/labels.py'),
                                        'blurr_mp.tasks.labels.label_cells': ('tasks/labels.html#label_cells', 'blurr_mp/tasks/labels.py'),
                                        'blurr_mp.tasks.labels.label_name': ('tasks/labels.html#label_name', 'blurr_mp/tasks/labels.py')},
             'blurr_mp.tasks.language_model': { 'blurr_mp.tasks.language_model.LanguageModel': ( 'tasks/language_model.html#languagemodel',

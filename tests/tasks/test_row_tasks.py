@@ -108,12 +108,14 @@ def test_every_way_to_give_several_labels(capsys):
     indices = [[MOODS.index(mood) for mood in moods] for moods in FRAME.moods]
     named = Dataset.from_dict({"text": TEXTS, "label": indices}).cast_column("label", List(ClassLabel(names=MOODS)))
     columns = pd.DataFrame(FLAGS, columns=MOODS).astype({"odd": bool, "sad": int}).assign(text=TEXTS)
+    FRAME.to_json("rows.jsonl", orient="records", lines=True)
     columns.to_csv("columns.csv")
     labelled(list(FRAME.moods)).to_csv("lists.csv")
     labelled(list(map(np.array, FRAME.moods))).to_csv("arrays.csv")
     recognised = [
         (FRAME, {"label_col": "moods"}),
         (named, {}),
+        ("rows.jsonl", {"label_col": "moods"}),
         (labelled([moods[0] if len(moods) == 1 else set(moods) for moods in FRAME.moods]), {}),
         (labelled(list(FRAME.moods.map(" ".join))), {"label_delim": " "}),
         (columns, {"label_col": MOODS}),
