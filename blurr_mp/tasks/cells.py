@@ -40,13 +40,13 @@ def as_number(cell: object) -> float | None:
         raise ValueError(f"The label {text[:40]!r} is too large for fp32. Scale the column down.")
     return number
 
-# %% ../../nbs/tasks/cells.ipynb #e433aa90
+# %% ../../nbs/tasks/cells.ipynb #47f20d03
 _FLAGS = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
 
 
 def as_flag(cell: object) -> bool | None:
     """Whether `cell` says yes. None if it says neither yes nor no."""
-    return _FLAGS.get(label_name(cell).casefold())
+    return _FLAGS.get(label_name(cell).casefold().removesuffix("."))  # NumPy writes "1." for 1.0.
 
 # %% ../../nbs/tasks/cells.ipynb #beb915d0
 _ITEM = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^\s,'"]+""")

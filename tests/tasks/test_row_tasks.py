@@ -130,8 +130,8 @@ def test_every_way_to_give_several_labels(capsys):
         dls = loaders(data, "multi_label")
         assert (list(dls.vocab), targets(dls)) == (MOODS, FLAGS)
     assert "Took ';' to part the labels" in (out := capsys.readouterr().out) and "Kept 3 of 24 rows" in out
-    for numbers in (indices, FLAGS):
-        dls = loaders(labelled(numbers))
+    for numbers in (indices, FLAGS, [str(np.array(flags)) for flags in FLAGS]):
+        dls = loaders(labelled(numbers), "multi_label")
         assert (list(dls.vocab), targets(dls)) == (["0", "1", "2"], FLAGS)
 
 
