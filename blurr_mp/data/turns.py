@@ -84,7 +84,7 @@ def _read_frame(tokenizer: Any) -> _Frame:
         closings.append(_closing(after_others, always, tokenizer))
     return _Frame(opening, lead, tuple(closings), after_last.removeprefix(closings[0]))
 
-# %% ../../nbs/data/turns.ipynb #dc2d2549
+# %% ../../nbs/data/turns.ipynb #11f910e1
 _UNCLEAR = "It is not clear where the chat template puts message {number}. Name another with chat_template=."
 
 
@@ -160,6 +160,8 @@ class Turns:
         if text.startswith(through):
             return start, len(through)
         call = through[start:].removeprefix(self.frame.lead)
+        if call not in text and call.endswith(self.ending):  # It is no longer the last turn.
+            call = call.removesuffix(self.ending) + self.frame.closings[-1]
         if (found := text.find(call, after)) < 0:
             raise ValueError(_UNCLEAR.format(number=turn + 1))
         lead = len(self.frame.lead) if text.endswith(self.frame.lead, 0, found) else 0

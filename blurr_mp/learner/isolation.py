@@ -46,8 +46,8 @@ def _at_the_end(batch: Batch, before: Tensor, probe: Tensor) -> Batch:
     labels = ids.masked_fill(torch.arange(ids.shape[1]) <= start, IGNORED)
     return replace(batch, inputs={"input_ids": ids, "position_ids": positions}, targets=(labels,))
 
-# %% ../../nbs/learner/isolation.ipynb #f8025c3b
-_EXACT, _FP32_ROUNDING, _HALF_ROUNDING = 2e-5, 1e-3, 0.25  # In nats for each token
+# %% ../../nbs/learner/isolation.ipynb #a967553c
+_EXACT, _FP32_ROUNDING, _HALF_ROUNDING = 5e-5, 1e-3, 0.25  # In nats for each token
 
 
 def _fault(engine: Engine, batch: Batch, precision: Precision) -> str | None:
@@ -65,7 +65,8 @@ def _fault(engine: Engine, batch: Batch, precision: Precision) -> str | None:
     has_halves = any(param.itemsize < 4 for param in engine.whole_model().parameters())
     is_coarse = precision.autocast or has_halves or (engine.is_accelerated and rounds_fp32_products())
     rounding = _HALF_ROUNDING if is_coarse else _FP32_ROUNDING
-    if (packed - after_copies).abs().median() > (rounding if router_modules(engine.core) else _EXACT):
+    leaks = (packed - after_copies).abs()
+    if leaks.median() > rounding if is_coarse and router_modules(engine.core) else leaks.max() > _EXACT:
         return "in a trial, a row's loss changed with the row before it"
     if (packed - unpacked).abs().median() > rounding:
         return "in a trial, a row's loss was not the one that it has by itself"

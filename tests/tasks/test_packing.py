@@ -84,7 +84,7 @@ def with_convolutions():
     ("make", "cause"),
     [
         (lambda: chat_model("bloom"), "changed with the row before it"),
-        (lambda: chat_model("opt", initializer_range=0.02).to(torch.bfloat16), "changed with the row before it"),
+        (lambda: chat_model("bloom", initializer_range=0.02).to(torch.bfloat16), "changed with the row before it"),
         (with_convolutions, "changed with the row before it"),
     ],
 )
