@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, models
 from blurr_mp.all import HFDataLoaders, LMLoss, hf_learner
 
 LENGTHS = (23, 17, 14, 11, 9, 6)
-TOLERANCE = 1e-4
+TOLERANCE = 5e-6
 
 
 def blank_tokenizer() -> Any:
@@ -56,7 +56,7 @@ def compare(kind: str, model_type: str) -> Verdict:
     except Exception as error:
         return verdict_on_error(error, type(model).__name__)
     return (
-        Verdict("exact") if abs(found - expected) < TOLERANCE else Verdict("WRONG", f"{found:.5f} for {expected:.5f}")
+        Verdict("exact") if abs(found - expected) < TOLERANCE else Verdict("WRONG", f"{found:.6f} for {expected:.6f}")
     )
 
 

@@ -7,9 +7,10 @@ import torch
 import transformers as hf
 from chats import CHATS, VOCAB, batches_in_order, chat_loaders, chat_model, quiet_learner, unpacked
 from fastai.optimizer import SGD
+from hardware import vgpu
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import SLOW, Record, assert_same, own_loss, plain_run, weights
+from oracle import SLOW, Record, assert_same, learner, own_loss, plain_run, weights
 
 from blurr_mp.all import ModelParallelCallback
 from blurr_mp.data.packing import fit_rows
@@ -103,3 +104,16 @@ def test_a_model_that_counts_its_own_positions_is_refused():
     model.transformer.wpe.register_forward_pre_hook(lambda _, args: torch.arange(args[0].shape[1]).to(args[0])[None])
     with pytest.raises(ValueError, match="not the one that it has by itself"):
         quiet_learner(chat_loaders(max_length=80, pack=True), model).validate()
+
+
+@pytest.mark.virtual
+def test_the_host_waits_for_no_packed_micro_batch():
+    def waits(micro_batches):
+        batch = batches_in_order(chat_loaders(max_length=80, pack=True))[0]
+        learn = learner(chat_model(), [batch], callback={"micro_batches": micro_batches}, valid=[])
+        learn.fit(1)
+        with vgpu.measure() as run:
+            learn.fit(1)
+        return sum(run.host_syncs)
+
+    assert waits(4) == waits(1)

@@ -24,6 +24,7 @@ from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import load_learner
 from fastai.optimizer import SGD
+from hardware import vgpu
 from oracle import SLOW, Record, assert_same, devices_of, joined, learner, plain_run, weights
 from torch.overrides import TorchFunctionMode
 
@@ -215,3 +216,17 @@ def test_predictions_are_each_pairs_rewards(capsys):
     learn.export("pairs.pkl")
     with pytest.warns(UserWarning, match="pickle"):
         assert load_learner("pairs.pkl").predict(dict(PAIRS.iloc[0]) | {"prompt": "the cat"})[0] == reply
+
+
+@pytest.mark.virtual
+def test_the_host_waits_for_no_micro_batch():
+    def waits(micro_batches):
+        batches = batches_in_order(pair_loaders())[:1]
+        options = {"micro_batches": micro_batches}
+        learn = learner(chat_model(lora=True), batches, loss_func=DPOLoss(), callback=options, valid=[])
+        learn.fit(1)
+        with vgpu.measure() as run:
+            learn.fit(1)
+        return sum(run.host_syncs)
+
+    assert waits(3) == waits(1)
