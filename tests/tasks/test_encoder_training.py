@@ -137,6 +137,12 @@ def test_a_model_that_does_not_suit_is_refused_before_it_moves(kind, model, opti
     assert devices_of(model) == {"cpu"}
 
 
+def test_a_token_type_without_an_embedding_is_refused():
+    learn = quiet_learner(encoder_loaders("pairs"), encoder_model("pairs", type_vocab_size=1))
+    with pytest.raises(ValueError, match="token type 1"):
+        learn.validate()
+
+
 @pytest.mark.parametrize(
     ("flags", "said", "problem"),
     [
