@@ -4406,8 +4406,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'blurr_mp/tasks/masked_lm.py'),
                                           'blurr_mp.tasks.masked_lm.MaskedLM.encode': ( 'tasks/masked_lm.html#maskedlm.encode',
                                                                                         'blurr_mp/tasks/masked_lm.py'),
-                                          'blurr_mp.tasks.masked_lm.MaskedLM.is_default_for': ( 'tasks/masked_lm.html#maskedlm.is_default_for',
-                                                                                                'blurr_mp/tasks/masked_lm.py'),
                                           'blurr_mp.tasks.masked_lm.MaskedLM.loss': ( 'tasks/masked_lm.html#maskedlm.loss',
                                                                                       'blurr_mp/tasks/masked_lm.py'),
                                           'blurr_mp.tasks.masked_lm.MaskedLM.metrics': ( 'tasks/masked_lm.html#maskedlm.metrics',

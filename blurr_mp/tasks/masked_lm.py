@@ -70,7 +70,7 @@ def with_masks_filled(text: str, token_ids: Sequence[int], tokenizer: Any) -> st
         filled += after
     return filled
 
-# %% ../../nbs/tasks/masked_lm.ipynb #7e69cb71
+# %% ../../nbs/tasks/masked_lm.ipynb #3167f4f0
 @dataclass
 class MaskedLM(Task):
     """Texts in which some tokens are hidden."""
@@ -162,10 +162,6 @@ class MaskedLM(Task):
     @classmethod
     def suits(cls, config: hf.PretrainedConfig) -> bool:
         return super().suits(config) and reads_ahead(config) and not config.is_encoder_decoder
-
-    @classmethod
-    def is_default_for(cls, config: hf.PretrainedConfig, has_label_col: bool) -> bool:
-        return not has_label_col and cls.suits(config)
 
     @classmethod
     def demo(cls) -> Demo:
