@@ -68,6 +68,15 @@ def test_cells_are_the_values_in_the_file(name, monkeypatch):
     assert repr(list(table)) == repr([row | {"late": row.get("late")} for row in ROWS])  # With order and types
 
 
+@pytest.mark.parametrize(
+    "cells", [[["a", "1"], []], [[1], [-2]], [[1], [2**63]], [[1, 0.5], [True, None, "1"]], [["a"], [1]], [[], "a"]]
+)
+def test_flat_lists_keep_their_items(cells):
+    table = read("\n".join(json.dumps({"text": cell}) for cell in [*cells, None]))
+    assert repr(table["text"][:]) == repr([*cells, None])
+    assert isinstance(table.features["text"], datasets.List) == (cells[-1] != "a")
+
+
 def test_parse_is_given_those_values(gpt2, monkeypatch):
     seen = []
     plain = Classification.parse
