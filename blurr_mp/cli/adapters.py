@@ -43,16 +43,14 @@ def lasting_name(name: str) -> str:
     path = Path(name).expanduser()
     return str(path.resolve()) if path.exists() else name
 
-# %% ../../nbs/cli/adapters.ipynb #f608538a
+# %% ../../nbs/cli/adapters.ipynb #3fe33132
 def _new_modules(model: hf.PreTrainedModel, new_weights: Collection[str]) -> list[str]:
     """The modules of `new_weights`. A head counts as one, with all its layers."""
     body = f"{model.base_model_prefix}."
     return sorted({name.rpartition(".")[0] if name.startswith(body) else name.split(".")[0] for name in new_weights})
 
 
-def with_lora(
-    model: hf.PreTrainedModel, task: Task, rank: int, *, new_weights: Collection[str], new_tokens: range
-) -> Any:
+def with_lora(model: hf.PreTrainedModel, task: Task, rank: int, new_weights: Collection[str]) -> Any:
     """`model` with fresh LoRA adapters, whose scale is 2 at any `rank`."""
     peft = import_peft()
     config = peft.LoraConfig(
@@ -61,7 +59,6 @@ def with_lora(
         lora_alpha=2 * rank,
         target_modules="all-linear",
         modules_to_save=_new_modules(model, new_weights) or None,
-        trainable_token_indices=list(new_tokens) or None,
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it for each layer by itself.

@@ -86,7 +86,7 @@ class _ReportingClass:
         self.new_weights = {*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}
         return model
 
-# %% ../../nbs/cli/models.ipynb #7714c104
+# %% ../../nbs/cli/models.ipynb #1b41228c
 def load_model(files: ModelFiles, task: Task, lora_rank: int | None, precision: str) -> Any:
     """The model for `task`, on the host, with its adapters if it is to have any."""
     changes = _config_changes(files, task)
@@ -101,13 +101,12 @@ def load_model(files: ModelFiles, task: Task, lora_rank: int | None, precision: 
     # The loaders' tokenizer is the one that is saved, so it needs the padding token too.
     tokenizer = task.encoder.hf_tokenizer
     tokenizer.add_special_tokens({"pad_token": with_padding.pad_token})
-    new_tokens = range(len(with_padding), len(tokenizer))
-    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(len(tokenizer))
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:  # An adapter has added tokens.
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
 
     if files.adapter is not None:
         with _loading(files.name):
             return with_saved_adapter(model, files.adapter)
     if lora_rank is not None:
-        return with_lora(model, task, lora_rank, new_weights=model_class.new_weights, new_tokens=new_tokens)
+        return with_lora(model, task, lora_rank, model_class.new_weights)
     return model
