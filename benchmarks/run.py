@@ -19,6 +19,7 @@ SECTIONS = {
     "one_device": 1,
     "two_ranks": 2,
     "families": 1,
+    "conversations": 1,
 }
 
 

@@ -16,9 +16,11 @@ import transformers as hf
 from fastai.learner import Learner
 from folders import save_tiny
 from hardware import use_devices, vgpu
+from oracle import assert_same
 
 from blurr_mp.all import plan_training
-from blurr_mp.cli.main import main
+from blurr_mp.cli.main import main, make_parser
+from blurr_mp.cli.setup import set_up
 from blurr_mp.errors import CannotGenerate, JobDoesNotFit, WeightsDoNotFit
 
 ROWS = pd.DataFrame(
@@ -91,6 +93,72 @@ def test_the_map_does_not_change_the_result(run):
     assert f"{use_devices(2)[1]}: blocks 0," in by_block
 
 
+def write_chats(name, rows):
+    chats = [[{"role": "user", "content": row.text}, {"role": "assistant", "content": row.label}] for row in rows]
+    Path(name).write_text("\n".join(json.dumps({"messages": messages}) for messages in chats))
+
+
+def test_conversations_train_an_adapter_that_trains_on_and_merges(run, models, monkeypatch):
+    peft = pytest.importorskip("peft")
+    write_chats("chats.jsonl", ROWS[:16].itertuples())
+    write_chats("dev.jsonl", ROWS[10:15].itertuples())
+    Path("turns.jinja").write_text("{% for m in messages %}{{ m.content }} </s> {% endfor %}")
+    shutil.copytree(models["gpt2"], "base")
+    line = "train --model base --data chats.jsonl --valid-data dev.jsonl --chat-template turns.jinja --lora-rank 2"
+    status, out, err = run(line, "--lr", "0.03", "--out", "adapter")
+    assert (status, err) == (0, "") and "Recognised the task chat" in out and "5 held out" in out
+    before, after = losses(out)
+    assert after < before
+
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    again = run("train --config ../adapter/train_settings.yaml --merge --pack --out merged")[1]
+    assert losses(again)[0] == before
+    assert losses(run("train --config merged/train_settings.yaml --no-pack --overwrite")[1]) == (before, after)
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained("../adapter", torch_device="cpu")
+    ids = torch.tensor([[3, 4, 5]])
+    assert_same(hf.AutoModelForCausalLM.from_pretrained("merged")(ids).logits, adapted(ids).logits)
+    assert hf.AutoTokenizer.from_pretrained("merged").chat_template == Path("../turns.jinja").read_text()
+
+    line = "train --model ../adapter --data ../chats.jsonl --valid-data ../dev.jsonl"
+    start, end = losses(run(line, "--lr", "0.01")[1])
+    assert start == after > end
+    assert_one_line(run(line, "--lora-rank", "4"), "an adapter of rank 2")
+    assert_one_line(run("train --model ../adapter --data ../rows.csv --label-col label"), "an adapter for CAUSAL_LM")
+
+
+def test_new_heads_train_beside_the_adapters_and_the_folder_may_move(run):
+    pytest.importorskip("peft")
+    ROWS[::3].assign(other=ROWS.text).to_csv("pairs.csv", index=False)
+    line = "train --data pairs.csv --text-col text --text-col other"
+    out = run(f"{line} --model {{bert}} --lora-rank 2 --lr 0.01 --out first")[1]
+    settings = json.loads(Path("first/adapter_config.json").read_text())
+    assert settings["task_type"] == "SEQ_CLS" and "bert.pooler.dense" in settings["modules_to_save"]
+    Path("first").rename("moved")
+    assert losses(run(f"{line} --model moved --merge --out merged")[1])[0] == losses(out)[1]
+    assert hf.AutoConfig.from_pretrained("merged").id2label == {0: "maybe", 1: "no", 2: "yes"}
+
+
+def test_lora_over_a_bf16_base_is_what_the_planner_assumes(run, models):
+    pytest.importorskip("peft")
+    flags = f"train --model {models['gpt2']} --data rows.csv --lora-rank 2 --precision bf16"
+    learn = set_up(make_parser().parse_args(flags.split())).learn
+    model = learn.model.hf_model
+    kinds = {(param.requires_grad, param.dtype) for param in model.parameters()}
+    assert kinds == {(False, torch.bfloat16), (True, torch.float32)} and learn.lr == 3e-4
+    line = "plan {gpt2} --devices 2x1GiB --batch-size 4 --seq-len 16 --precision bf16 --lora-rank 2 --json"
+    own = plan_training(model, "2x1GiB", batch_size=4, seq_len=16, precision="bf16")
+    assert json.loads(run(line)[1])["peak_bytes"] == own.to_dict()["peak_bytes"]
+
+
+def test_a_mistake_in_the_validation_rows_names_their_file(run):
+    line = "train --model {gpt2} --data rows.csv --valid-data dev.jsonl"
+    Path("dev.jsonl").write_text('{"body": "a"}\n{"body": "b"}')
+    assert_one_line(run(line), "dev.jsonl: There is no column 'text'")
+    Path("dev.jsonl").write_text('{"text": "a"}\n{"text": ["b"]}')
+    assert_one_line(run(line), "dev.jsonl: In the validation split: Row 2")
+
+
 def test_a_model_folder_is_replaced_only_when_asked(run):
     line = "train --model {gpt2} --data rows.csv --out model"
     Path("model").mkdir()
@@ -145,6 +213,11 @@ def assert_one_line(result, cause):
         ("train --device-map [0,", "cannot read"),
         ("train --data absent.csv", "does not exist"),
         ("train --out rows.csv/model", "not a folder"),
+        ("train --data rows.csv --valid-data absent.csv", "--valid-data absent.csv does not exist"),
+        ("train --valid-data rows.csv", "Give --data"),
+        ("train --config absent.yaml", "cannot read absent.yaml"),
+        ("train --model {t5} --data rows.csv --pack", "Leave out --pack"),
+        ("train --model {t5} --data rows.csv --task seq2seq --chat-template chatml", "Leave out --chat-template"),
         ("train --dp 2", "torchrun"),
         ("train --model ./no/such/folder", "no such folder"),
         ("train --model .", "Cannot load"),

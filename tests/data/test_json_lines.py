@@ -148,7 +148,9 @@ def test_a_changed_file_is_read_again_even_with_the_same_size_and_time():
     assert read_table(Path("a.jsonl"), [])["text"] == ["a", "c"]
 
 
-@pytest.mark.parametrize("later", [PAIRS.replace('"b"', '"c"'), PAIRS.replace("label", "new"), PAIRS.replace('"b"', "7")])
+@pytest.mark.parametrize(
+    "later", [PAIRS.replace('"b"', '"c"'), PAIRS.replace("label", "new"), PAIRS.replace('"b"', "7")]
+)
 def test_a_file_that_changes_while_it_is_read_is_not_cached(later, monkeypatch):
     survey = json_lines._survey
     with monkeypatch.context() as patch:

@@ -1,9 +1,20 @@
 """Adapters are merged under every layout, and training goes on."""
 
+import json
+from pathlib import Path
+from unittest import mock
+
+import datasets
 import pytest
+import torch
+import torch.distributed as dist
+from folders import save_tiny
 from oracle import assert_same, plain_logits, plain_run
+from safetensors.torch import load_file
 from spreading import DP, PP, SHARD, TP, assert_weights, layouts, spread
 from zoo import batches, tiny
+
+from blurr_mp.cli.main import main
 
 peft = pytest.importorskip("peft")
 
@@ -23,3 +34,19 @@ def test_the_merged_model_has_the_logits_of_plain_training(layout):
     assert_same(plain_logits(merged, *data[0]), plain_logits(once.eval(), *data[0]), atol=2e-5)
     learn.fit(1)
     assert_weights(learn, twice)
+
+
+@pytest.mark.on_ranks
+@layouts(PP)
+def test_the_command_line_reads_one_file_on_all_ranks_and_merges(layout):
+    rows = [{"text": " ".join("abcdefg"[(row + at) % 7] for at in range(3 + row % 5))} for row in range(10)]
+    if dist.get_rank() == 0:
+        save_tiny("llama", "base", [row["text"] for row in rows])
+        Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    dist.barrier()
+    line = "train --model base --data rows.jsonl --lora-rank 2 --precision bf16 --lr 0.1 --pp 2 --merge --out out"
+    with mock.patch.object(datasets.config, "HF_DATASETS_CACHE", "cache"):
+        assert main([*line.split(), "--debug"]) == 0
+    base, merged = (load_file(f"{folder}/model.safetensors") for folder in ("base", "out"))
+    assert base.keys() == merged.keys() and "pp: 2" in Path("out/train_settings.yaml").read_text()
+    assert all(torch.equal(merged[name], base[name].bfloat16()) == ("_proj" not in name) for name in base)
