@@ -17,7 +17,7 @@ from .files import make_ready, put_in_place
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/folders.ipynb #e353e376
+# %% ../../nbs/learner/folders.ipynb #9f5c10fe
 _SHARD = r"(-\d{5}-of-\d{5})?"
 _TENSORS = re.compile(rf"model{_SHARD}\.safetensors|pytorch_model{_SHARD}\.bin")
 _WEIGHTS = re.compile(rf"model{_SHARD}\.safetensors|model\.safetensors\.index\.json")  # Those that a save writes
@@ -25,6 +25,7 @@ _MODEL = re.compile(
     rf"{_TENSORS.pattern}|(model\.safetensors|pytorch_model\.bin)\.index\.json|(generation_)?config\.json"
 )
 _ADAPTER = re.compile(r"adapter_config\.json|adapter_model\.(safetensors|bin)")
+BASE_FOLDER = "adapter_base"  # Holds a copy of an adapter's base
 _TOKENIZER = re.compile(
     r"(tokenizer|special_tokens_map|added_tokens)\.json|chat_template\.jinja|additional_chat_templates"
 )
@@ -42,7 +43,7 @@ def read_settings(file: Path) -> dict[str, Any]:
         return {}
     return content if isinstance(content, dict) else {}
 
-# %% ../../nbs/learner/folders.ipynb #a3d2e1b3
+# %% ../../nbs/learner/folders.ipynb #73520e21
 def _may_be_the_base(made: Path, folder: Path) -> bool:
     bases = [read_settings(file).get("base_model_name_or_path") for file in made.rglob("adapter_config.json")]
     return any(not base or Path(base).resolve() == folder for base in bases)
@@ -51,6 +52,8 @@ def _may_be_the_base(made: Path, folder: Path) -> bool:
 def _in_the_way(made: Path, folder: Path) -> set[str]:
     """The names in `folder` that would be loaded with the files in `made`, or lost to them, and are not their like."""
     names = _names(folder, _ADAPTER) - _names(made, _ADAPTER)
+    if "adapter_config.json" in names and (folder / BASE_FOLDER).is_dir():
+        names.add(BASE_FOLDER)
     if (made / "tokenizer_config.json").exists():
         names |= _names(folder, _TOKENIZER) - _names(made, _TOKENIZER)
     is_adapter = not _names(made, _TENSORS)

@@ -132,12 +132,12 @@ def test_a_second_run_neither_parses_nor_tokenizes(gpt2, monkeypatch):
         dls = HFDataLoaders.from_file("a.jsonl", gpt2, "classification", valid_pct=0, **options)
         return [dls.train_ds.decode(sample) for sample in dls.train_ds]
 
-    Path("a.jsonl").write_text(PAIRS.replace('"a"', '"a b"'))
-    assert texts() == [("a b", "x"), ("b", "y")]
+    Path("a.jsonl").write_text(PAIRS.replace('"a"', '"a b c"'))
+    assert texts() == [("a b c", "x"), ("b", "y")]
     monkeypatch.setattr(json_lines, "_copy", never)
-    assert texts(max_length=1) == [("a", "x"), ("b", "y")]
+    assert texts(max_length=2) == [("a b", "x"), ("b", "y")]
     monkeypatch.setattr(Classification, "encode", never)
-    assert texts() == [("a b", "x"), ("b", "y")]
+    assert texts() == [("a b c", "x"), ("b", "y")]
 
 
 def test_a_changed_file_is_read_again_even_with_the_same_size_and_time():

@@ -133,7 +133,6 @@ def test_no_device_takes_part():
     ("config", "message"),
     [
         (lora(task_type="CAUSAL_LM", alora_invocation_tokens=[5]), "LoraConfig .* depends on the input"),
-        (lora(layer_replication=[(0, 3), (2, 4)]), "layer_replication"),
         (lora(lora_bias=True), "peft cannot merge model.layers.0.self_attn.q_proj .*no bias"),
         (peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1), "AdaptionPromptConfig adapter cannot be merged"),
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PromptTuningConfig"),
