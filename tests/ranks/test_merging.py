@@ -4,9 +4,7 @@ import json
 from pathlib import Path
 from unittest import mock
 
-import datasets
 import pytest
-import torch
 import torch.distributed as dist
 from folders import save_tiny
 from oracle import assert_same, plain_logits, plain_run
@@ -45,8 +43,8 @@ def test_the_command_line_reads_one_file_on_all_ranks_and_merges(layout):
         Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     dist.barrier()
     line = "train --model base --data rows.jsonl --lora-rank 2 --precision bf16 --lr 0.1 --pp 2 --merge --out out"
-    with mock.patch.object(datasets.config, "HF_DATASETS_CACHE", "cache"):
+    with mock.patch("datasets.config.HF_DATASETS_CACHE", "cache"):
         assert main([*line.split(), "--debug"]) == 0
     base, merged = (load_file(f"{folder}/model.safetensors") for folder in ("base", "out"))
     assert base.keys() == merged.keys() and "pp: 2" in Path("out/train_settings.yaml").read_text()
-    assert all(torch.equal(merged[name], base[name].bfloat16()) == ("_proj" not in name) for name in base)
+    assert all(merged[name].equal(base[name].bfloat16()) == ("_proj" not in name) for name in base)
