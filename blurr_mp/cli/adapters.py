@@ -20,8 +20,8 @@ from ..tasks.task import Task
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/cli/adapters.ipynb #4587817a
-_TASK_TYPES = {  # peft has none for a masked language model.
+# %% ../../nbs/cli/adapters.ipynb #211692b8
+_TASK_TYPES: dict[type, str] = {  # peft has none for a masked language model.
     hf.AutoModelForCausalLM: "CAUSAL_LM",
     hf.AutoModelForSeq2SeqLM: "SEQ_2_SEQ_LM",
     hf.AutoModelForSequenceClassification: "SEQ_CLS",
@@ -42,7 +42,7 @@ def lasting_name(name: str) -> str:
     path = Path(name).expanduser()
     return str(path.resolve()) if path.exists() else name
 
-# %% ../../nbs/cli/adapters.ipynb #3fe33132
+# %% ../../nbs/cli/adapters.ipynb #9674212c
 def _new_modules(model: hf.PreTrainedModel, new_weights: Collection[str]) -> list[str]:
     """The modules of `new_weights`. A head counts as one, with all its layers."""
     body = f"{model.base_model_prefix}."
@@ -62,7 +62,7 @@ def with_lora(model: hf.PreTrainedModel, task: Task, rank: int, new_weights: Col
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it for each layer by itself.
         adapted = peft.get_peft_model(model, config)
-    adapted.active_peft_config.base_model_name_or_path = lasting_name(model.name_or_path)
+    adapted.active_peft_config.base_model_name_or_path = lasting_name(str(model.name_or_path))
     return adapted
 
 # %% ../../nbs/cli/adapters.ipynb #986b83c0

@@ -77,7 +77,7 @@ def _task_for_columns(columns: Sequence[str], config: PretrainedConfig | None) -
         )
     return found[0]
 
-# %% ../../nbs/cli/recognition.ipynb #b42d5d7c
+# %% ../../nbs/cli/recognition.ipynb #4021c326
 def _usual_task(config: PretrainedConfig, has_labels: bool) -> type[Task]:
     return next(task for task in all_tasks() if task.is_default_for(config, has_labels))
 
@@ -93,7 +93,8 @@ def _task_with_template(args: Namespace, file: Path) -> type[Task]:
 def _task_for_file(args: Namespace, file: Path, config: PretrainedConfig) -> tuple[type[Task], str | None]:
     """The task, and what to say of the choice."""
     if args.chat_template is not None:
-        return _task_with_template(args, file), None
+        task = _task_with_template(args, file)
+        return task, f"Recognised the task {task.name} from --chat-template and the columns."
     has_labels = args.label_col is not None or isinstance(args.text_col, tuple)
     usual = _usual_task(config, has_labels)
     writes_text = usual.name in ("causal_lm", "seq2seq") and usual.suits(config)
@@ -111,7 +112,8 @@ def _task_for_file(args: Namespace, file: Path, config: PretrainedConfig) -> tup
         return usual, reason + " and ".join(others) + "." if others else None
     given_config = config if args.model else None
     if is_plain_text or args.text_col is not None:
-        return _task_for_columns(["text", *columns], given_config), None
+        task = _task_for_columns(["text", *columns], given_config)
+        return task, f"Recognised the task {task.name} from the model and the text."
     task = _task_for_columns(columns, given_config)
     return task, f"Recognised the task {task.name} from the columns {listing(columns)}."
 
