@@ -115,7 +115,8 @@ def test_conversations_train_an_adapter_that_trains_on_and_merges(run, models, m
     again = run("train --config ../adapter/train_settings.yaml --merge --pack --out merged")[1]
     assert losses(again)[0] == before
     assert losses(run("train --config merged/train_settings.yaml --no-pack --overwrite")[1]) == (before, after)
-    adapted = peft.AutoPeftModelForCausalLM.from_pretrained("../adapter", torch_device="cpu")
+    tiny_base = hf.AutoModelForCausalLM.from_pretrained("../base")
+    adapted = peft.PeftModel.from_pretrained(tiny_base, "../adapter", torch_device="cpu")
     ids = torch.tensor([[3, 4, 5]])
     assert_same(hf.AutoModelForCausalLM.from_pretrained("merged")(ids).logits, adapted(ids).logits)
     assert hf.AutoTokenizer.from_pretrained("merged").chat_template == Path("../turns.jinja").read_text()
