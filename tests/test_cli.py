@@ -138,6 +138,7 @@ def test_new_heads_train_beside_the_adapters_and_the_folder_may_move(run):
     Path("first").rename("moved")
     assert losses(run(f"{line} --model moved --merge --out merged")[1])[0] == losses(out)[1]
     assert hf.AutoConfig.from_pretrained("merged").id2label == {0: "maybe", 1: "no", 2: "yes"}
+    assert hf.AutoTokenizer.from_pretrained("merged").pad_token == "<pad>"
 
 
 def test_lora_over_a_bf16_base_is_what_the_planner_assumes(run, models):

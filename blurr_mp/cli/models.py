@@ -27,7 +27,7 @@ from ..tasks.task import Task
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/cli/models.ipynb #c97194c0
+# %% ../../nbs/cli/models.ipynb #e482c559
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     try:
@@ -46,6 +46,10 @@ class ModelFiles(NamedTuple):
     adapter: SavedAdapter | None  # If `name` holds one, and then the config is its base's
 
 
+def _has_tokenizer(folder: str) -> bool:
+    return Path(folder, TOKENIZER_CONFIG_FILE).exists()
+
+
 def open_model(given: str) -> ModelFiles:
     """All of a model or an adapter but its weights."""
     name = os.path.expanduser(given)
@@ -53,12 +57,12 @@ def open_model(given: str) -> ModelFiles:
     base = adapter.base if adapter else name
     with _loading(base):
         config = read_config(base)
-        tokenizer = hf.AutoTokenizer.from_pretrained(name if Path(name, TOKENIZER_CONFIG_FILE).exists() else base)
+        tokenizer = hf.AutoTokenizer.from_pretrained(name if _has_tokenizer(name) else base)
         if len(tokenizer) <= len(tokenizer.all_special_tokens):  # What a folder without its files gives
             raise ValueError("it has no tokenizer. Save one in the same folder.")
     return ModelFiles(name, config, tokenizer, adapter)
 
-# %% ../../nbs/cli/models.ipynb #d1bd36bf
+# %% ../../nbs/cli/models.ipynb #23b6f787
 def _config_changes(files: ModelFiles, task: Task) -> dict[str, Any]:
     changes = dict(task.config_changes())
     outputs = list(map(str, (files.config.id2label or {}).values()))
@@ -73,30 +77,35 @@ def _config_changes(files: ModelFiles, task: Task) -> dict[str, Any]:
     return changes
 
 
-class _ReportingClass:
-    """Stands for a model's class, and notes the weights that were not in the files."""
+class _WeightsLoader:
+    """Stands for a model's class. It reads the weights from `source`, and notes those that were not in the files."""
 
-    def __init__(self, model_class: Any) -> None:
+    def __init__(self, model_class: Any, source: str) -> None:
         self.model_class = model_class
+        self.source = source
         self.__name__ = model_class.__name__
         self.new_weights: set[str] = set()
 
-    def from_pretrained(self, name: str, **options: Any) -> Any:
-        model, found = self.model_class.from_pretrained(name, output_loading_info=True, **options)
+    def from_pretrained(self, _name: str, **options: Any) -> Any:
+        model, found = self.model_class.from_pretrained(self.source, output_loading_info=True, **options)
         self.new_weights = {*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}
         return model
 
-# %% ../../nbs/cli/models.ipynb #1b41228c
+# %% ../../nbs/cli/models.ipynb #e73443ff
 def load_model(files: ModelFiles, task: Task, lora_rank: int | None, precision: str) -> Any:
     """The model for `task`, on the host, with its adapters if it is to have any."""
     changes = _config_changes(files, task)
     is_frozen = files.adapter is not None or lora_rank is not None
     dtype = (PRECISIONS[precision].autocast if is_frozen else None) or torch.float32
     base = files.adapter.base if files.adapter else files.name
-    model_class = _ReportingClass(task.model_class)
+    loader = _WeightsLoader(task.model_class, base)
     with _loading(base):
-        loading = {"ignore_mismatched_sizes": bool(changes), "dtype": dtype}
-        *_, with_padding, model = get_hf_objects(base, model_class, changes, model_kwargs=loading)
+        loading: dict[str, Any] = {"ignore_mismatched_sizes": bool(changes), "dtype": dtype}
+        source = base
+        if Path(base).is_dir() and not _has_tokenizer(base) and _has_tokenizer(files.name):  # It decides the padding.
+            source = files.name
+            loading["config"] = hf.AutoConfig.from_pretrained(base, **changes)
+        *_, with_padding, model = get_hf_objects(source, loader, changes, model_kwargs=loading)
 
     # The loaders' tokenizer is the one that is saved, so it needs the padding token too.
     tokenizer = task.encoder.hf_tokenizer
@@ -108,5 +117,5 @@ def load_model(files: ModelFiles, task: Task, lora_rank: int | None, precision: 
         with _loading(files.name):
             return with_saved_adapter(model, files.adapter)
     if lora_rank is not None:
-        return with_lora(model, task, lora_rank, model_class.new_weights)
+        return with_lora(model, task, lora_rank, loader.new_weights)
     return model
