@@ -1959,6 +1959,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'blurr_mp/learner/isolation.py'),
                                             'blurr_mp.learner.isolation._fault': ( 'learner/isolation.html#_fault',
                                                                                    'blurr_mp/learner/isolation.py'),
+                                            'blurr_mp.learner.isolation._may_round_differently': ( 'learner/isolation.html#_may_round_differently',
+                                                                                                   'blurr_mp/learner/isolation.py'),
                                             'blurr_mp.learner.isolation._probe_rows': ( 'learner/isolation.html#_probe_rows',
                                                                                         'blurr_mp/learner/isolation.py'),
                                             'blurr_mp.learner.isolation.check_isolation': ( 'learner/isolation.html#check_isolation',
