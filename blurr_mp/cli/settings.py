@@ -21,7 +21,7 @@ __all__ = []
 SETTINGS_FILE = "train_settings.yaml"
 SETTINGS_FORMAT = 1
 
-# %% ../../nbs/cli/settings.ipynb #5d8f1c5d
+# %% ../../nbs/cli/settings.ipynb #5491bb44
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -54,8 +54,10 @@ def _value(flag: Action, written: Any) -> Any:
         if text.lower() not in _TRUTHS:
             raise ValueError(f"got {text!r}; it must be true or false")
         return _TRUTHS[text.lower()]
-    if flag.choices is not None and text not in flag.choices:
-        raise ValueError(f"got {text!r}; it must be one of {', '.join(flag.choices)}")
+    if flag.choices is not None:
+        if text.lower() not in flag.choices:
+            raise ValueError(f"got {text!r}; it must be one of {', '.join(flag.choices)}")
+        return text.lower()
     return flag.type(text) if callable(flag.type) else text
 
 # %% ../../nbs/cli/settings.ipynb #ff1fcf21
@@ -81,11 +83,12 @@ def _check_format(written: Any) -> None:
     if int(written) > SETTINGS_FORMAT:
         raise ValueError(f"format {written} is from a newer blurr_mp. Upgrade to read it")
 
-# %% ../../nbs/cli/settings.ipynb #59d969e0
+# %% ../../nbs/cli/settings.ipynb #07eb5c2d
 def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     try:
         data = path.read_bytes()
-        root = yaml.compose(data.decode(json.detect_encoding(data)).expandtabs(2), yaml.SafeLoader)
+        text = data.decode(json.detect_encoding(data)).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
+        root = yaml.compose(text, yaml.SafeLoader)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:

@@ -1,5 +1,6 @@
 """JSON Lines goes to disk, and comes back as exactly the values in the file."""
 
+import copy
 import gzip
 import json
 import os
@@ -140,6 +141,16 @@ def test_a_second_run_neither_parses_nor_tokenizes(gpt2, monkeypatch):
     assert texts() == [("a b c", "x"), ("b", "y")]
 
 
+def test_another_template_is_not_served_from_the_cache(gpt2):
+    tokenizer = copy.deepcopy(gpt2)
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    Path("a.jsonl").write_text(json.dumps({"messages": messages}) * 2)
+    for mark in "!?":
+        tokenizer.chat_template = "{% for m in messages %}{{ m.content }}" + mark + "{{ eos_token }}{% endfor %}"
+        ids, _ = HFDataLoaders.from_file("a.jsonl", tokenizer, "chat").train_ds[0]
+        assert tokenizer.decode(ids, skip_special_tokens=True) == f"a{mark}b{mark}"
+
+
 def test_a_changed_file_is_read_again_even_with_the_same_size_and_time():
     assert read(PAIRS)["text"] == ["a", "b"]
     before = os.stat("a.jsonl")
@@ -162,8 +173,8 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(later, monkeypatch):
 
 def test_of_several_readers_one_writes(monkeypatch):
     copies = []
-    copy = json_lines._copy
-    monkeypatch.setattr(json_lines, "_copy", lambda *args: copies.append(1) or copy(*args))
+    real = json_lines._copy
+    monkeypatch.setattr(json_lines, "_copy", lambda *args: copies.append(1) or real(*args))
     Path("a.jsonl").write_text(PAIRS * 5000)
     with ThreadPoolExecutor(4) as pool:
         tables = list(pool.map(lambda _: read_table(Path("a.jsonl"), []), range(4)))
