@@ -76,7 +76,8 @@ def rows(counts: list[int]) -> Iterator[dict[str, str]]:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     seconds, n_bytes = pool.submit(measure, path).result()
                 row[run] = f"{seconds:.1f} s, {n_bytes / 2**20:.0f} MiB"
-            row["Cache"] = f"{sum(file.stat().st_size for file in Path(folder).rglob('*.arrow')) / 2**20:.0f} MiB"
+            cached = sum(file.stat().st_size for file in Path(folder).rglob("*.arrow"))
+            row["Cache on disk"] = f"{cached / 2**20:.0f} MiB"
             yield row
 
 

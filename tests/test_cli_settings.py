@@ -7,7 +7,7 @@ import pytest
 import transformers as hf
 
 from blurr_mp.cli.main import make_parser
-from blurr_mp.cli.recognition import recognise_task
+from blurr_mp.cli.recognition import recognise_task, text_columns
 from blurr_mp.cli.settings import settings_text
 
 FORMAT_1 = Path(__file__).with_name("formats") / "settings_1.yaml"
@@ -113,6 +113,12 @@ def recognised(name, content, model, line=""):
 )
 def test_the_task_is_recognised(name, content, model, line, task):
     assert recognised(name, content, model, line) == task
+
+
+@pytest.mark.parametrize(("header", "columns"), [("a,b", ("a", "b")), ('"a,b",c', "a,b")])
+def test_a_comma_parts_a_pair_unless_it_is_in_a_name(header, columns):
+    Path("a.csv").write_text(f"{header}\nx,y\n")
+    assert text_columns(make_parser().parse_args(["train", "--data", "a.csv", "--text-col", "a,b"])) == columns
 
 
 def test_another_reading_is_mentioned(capsys):
