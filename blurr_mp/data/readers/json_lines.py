@@ -154,7 +154,7 @@ def _cache_folder(name: str) -> Path:
     folder.mkdir(exist_ok=True)
     return folder
 
-# %% ../../../nbs/data/readers/json_lines.ipynb #48e99403
+# %% ../../../nbs/data/readers/json_lines.ipynb #411c1e44
 def _copy(file: TextFile, digest: str, target: Path) -> None:
     partial = target.with_suffix(".partial")
     try:
@@ -174,7 +174,7 @@ def _copy(file: TextFile, digest: str, target: Path) -> None:
 
 
 def read_json_lines(file: TextFile) -> Dataset:
-    """The rows of a file of several JSON values, on disk. Each cell is the value in the file, or None if it has none."""
+    """The rows of a file of several JSON values, on disk. Each cell is the value in the file, or else None."""
     digest = _digest(file)
     target = _cache_folder(digest) / "rows.arrow"
     with FileLock(target.with_suffix(".lock")):
