@@ -662,6 +662,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'blurr_mp/data/templates.py')},
             'blurr_mp.data.tokenizing': { 'blurr_mp.data.tokenizing._characters': ( 'data/tokenizing.html#_characters',
                                                                                     'blurr_mp/data/tokenizing.py'),
+                                          'blurr_mp.data.tokenizing._code_digest': ( 'data/tokenizing.html#_code_digest',
+                                                                                     'blurr_mp/data/tokenizing.py'),
                                           'blurr_mp.data.tokenizing._features': ( 'data/tokenizing.html#_features',
                                                                                   'blurr_mp/data/tokenizing.py'),
                                           'blurr_mp.data.tokenizing._rows_per_part': ( 'data/tokenizing.html#_rows_per_part',

@@ -2,6 +2,7 @@
 
 import gc
 
+import datasets
 import pytest
 import torch
 from hardware import KIND, vgpu
@@ -30,8 +31,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def fresh_machine(tmp_path, monkeypatch):
+def fresh_machine(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.getbasetemp() / "datasets")
     gc.collect()
     if vgpu:
         vgpu.set_device_count(2)

@@ -141,7 +141,7 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
             default = unset if option.default is None else option.default
             add(f"--{name.replace('_', '-')}", type=parse, metavar=placeholder, help=f"{summary} (default: {default})")
 
-# %% ../../nbs/cli/main.ipynb #efe9a0a2
+# %% ../../nbs/cli/main.ipynb #d0771558
 def _add_data(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", metavar="FILE", help="JSON, CSV, TSV, Parquet, Excel, CoNLL or text (default: Python's manual)")
@@ -165,7 +165,8 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--lora-rank", type=_count, metavar="N", help="train LoRA adapters of this rank, not the weights")
     add("--epochs", type=_count, default=1, metavar="N", help="passes over the data (default: 1)")
     add("--bs", type=_count, default=8, metavar="N", help="rows in a batch, over all devices (default: 8)")
-    add("--lr", type=_positive, metavar="F", help="peak learning rate (default: 1e-4; 3e-4 with LoRA; 1e-3 for T5)")
+    rates = "1e-4, or 3e-4 with LoRA; for preferences 5e-6, or 5e-5 with LoRA; 1e-3 for T5"
+    add("--lr", type=_positive, metavar="F", help=f"peak learning rate (default: {rates})")
     add("--device-map", type=_device_map, metavar="MAP", help="auto (default), 0,1 or '{0: [0, 1], 1: [2, 3]}'")
     add("--out", metavar="DIR", help="save the model, its tokenizer, its label names and these settings here")
     add("--merge", action=argparse.BooleanOptionalAction, help="save a plain model, with the adapters merged into it")

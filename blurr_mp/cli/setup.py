@@ -122,7 +122,7 @@ def _set_languages(args: Namespace, tokenizer: Any) -> None:
         except KeyError:
             raise ValueError(f"The tokenizer does not know the language {code!r}. Check {flag}.") from None
 
-# %% ../../nbs/cli/setup.ipynb #0272ad53
+# %% ../../nbs/cli/setup.ipynb #dce84d1c
 class Run(NamedTuple):
     learn: Learner
     task: Task
@@ -144,12 +144,14 @@ def _describe(name: str, model: Any) -> str:
     return f"{name} ({model.num_parameters():,} parameters{adapters})"
 
 
-def _learning_rate(model: Any) -> float:
+def _learning_rate(model: Any, task: Task) -> float:
+    if task.name == "preference":  # At the usual rates, DPO soon drifts far from its reference.
+        return 5e-5 if is_peft(model) else 5e-6
     if "t5" in model.config.model_type:
         return 1e-3
     return 3e-4 if is_peft(model) else 1e-4
 
-# %% ../../nbs/cli/setup.ipynb #db0922de
+# %% ../../nbs/cli/setup.ipynb #f412cca5
 def set_up(args: Namespace) -> Run:
     """Load what the flags of `blurr-mp train` name, and say what will be trained."""
     options = {name: value for name in Options.described() if (value := getattr(args, name, None)) is not None}
@@ -173,7 +175,7 @@ def set_up(args: Namespace) -> Run:
         f"on {demo.title if demo else args.data}: {task.summary(dls)}."
     )
     learn = hf_learner(dls, model, cbs=[ModelParallelCallback(args.device_map, **options)])
-    learn.lr = args.lr or _learning_rate(model)
+    learn.lr = args.lr or _learning_rate(model, task)
     if precision != "fp32":
         learn = getattr(learn, f"to_{precision}")()
     chosen = {"model": files.name, "task": kind.name, "max_length": loading["max_length"], "lr": learn.lr}

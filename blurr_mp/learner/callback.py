@@ -150,7 +150,7 @@ def _driver_of(learn: Learner) -> Driver | None:
     cb: ModelParallelCallback = override.args[0]
     return cb._driver_for(learn)
 
-# %% ../../nbs/learner/callback.ipynb #cbd5dfa0
+# %% ../../nbs/learner/callback.ipynb #a51d7808
 @patch
 def save_pretrained(self: Learner, *args: Any, **kwargs: Any) -> Any:
     """`save_pretrained(folder)` writes a plain transformers or PEFT folder, with the tokenizer and label names.
@@ -172,11 +172,15 @@ def save_pretrained(self: Learner, *args: Any, **kwargs: Any) -> Any:
 
 @patch
 def generate(self: Learner, *args: Any, **kwargs: Any) -> Any:
-    """`generate(texts, **options)` gives a string for each text; a causal model's begins with its prompt."""
+    """`generate(texts, **options)` gives a string for each text or conversation.
+
+    That is the reply alone for a conversation, and under the tasks "chat" and "preference". Otherwise a causal model's
+    begins with its prompt.
+    """
     if (driver := _driver_of(self)) is None:
         return self.model.generate(*args, **kwargs)
 
-    def run(texts: str | list[str], hf_tokenizer: Any = None, **options: Any) -> list[str]:
+    def run(texts: Any, hf_tokenizer: Any = None, **options: Any) -> list[str]:
         with driver.reconciling_types():
             return generate_texts(self, texts, hf_tokenizer, options)
 

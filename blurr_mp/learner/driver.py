@@ -52,7 +52,7 @@ from ..step.precision import FP32
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/driver.ipynb #f3f8c515
+# %% ../../nbs/learner/driver.ipynb #9d2e4134
 class _BatchDriver:
     """The methods that make up one batch."""
 
@@ -119,7 +119,10 @@ class _BatchDriver:
         learn, engine = self.learn, self.engine
         learn.xb, learn.yb = self.processes.agree((learn.xb, learn.yb))  # A callback may have changed them at random.
         if len(learn.xb) != 1:
-            raise ValueError(f"Got a batch with {len(learn.xb)} inputs. Put them in one mapping: (inputs, targets).")
+            raise ValueError(
+                f"Got a batch with {len(learn.xb)} inputs. Put them in one mapping: (inputs, targets). If the others "
+                "are targets, set dls.n_inp = 1."
+            )
         batch = make_batch(engine.core, engine.structure, learn.xb[0], learn.yb)
         check_inputs(engine.whole_model(), batch)
         check_labels(learn.loss_func, batch, engine.structure.logits_shape[-1])
