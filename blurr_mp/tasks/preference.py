@@ -53,7 +53,7 @@ def _why_dropped(chosen: Labelled, rejected: Labelled, max_length: int | None) -
         )
     return "Dropped {rows} whose answers are the same, or have nothing to be learnt."
 
-# %% ../../nbs/tasks/preference.ipynb #ec53d046
+# %% ../../nbs/tasks/preference.ipynb #f7768f70
 class Preference(Dialogue):
     """Prompts, each with a better and a worse answer."""
 
@@ -123,8 +123,9 @@ class Preference(Dialogue):
             margin = float(target[0] - target[1])
             return "", f"{'chosen' if margin > 0 else 'rejected' if margin < 0 else 'neither'}, by {abs(margin):.3f}"
         prompt = ids[0, : int((target[0] != IGNORED).long().argmax())]
-        texts = {"prompt": prompt, "chosen": target[0], "rejected": target[1]}
-        return tuple(Titled(title, self.encoder.decode(tokens)) for title, tokens in texts.items())
+        shown = {"prompt": prompt, "chosen": target[0], "rejected": target[1]}
+        decode = self.encoder.hf_tokenizer.decode
+        return tuple(Titled(title, decode(tokens[tokens != IGNORED])) for title, tokens in shown.items())
 
     @classmethod
     def loss(cls) -> Loss:
