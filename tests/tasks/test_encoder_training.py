@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -146,16 +147,21 @@ def test_a_token_type_without_an_embedding_is_refused():
 @pytest.mark.parametrize(
     ("flags", "said", "problem"),
     [
-        ("--task masked_lm", "[MASK]", None),
-        ("--task classification --label-col moods", "micro_f1", "multi_label_classification"),
-        ("--task regression --label-col stars", "rmse", "regression"),
+        ("--data book.txt", "task masked_lm", None),
+        ("--data rows.jsonl --task classification --label-col moods", "micro_f1", "multi_label_classification"),
+        (
+            "--data rows.jsonl --task regression --text-col text,second --label-col stars --lora-rank 2 --merge",
+            "rmse",
+            "regression",
+        ),
     ],
 )
 def test_the_command_line(flags, said, problem, capsys):
+    Path("book.txt").write_text("\n\n".join(FRAME.text))
     FRAME.to_json("rows.jsonl", orient="records", lines=True)
     tiny("bert", num_hidden_layers=2).save_pretrained("bert")
     bert_tokenizer().save_pretrained("bert")
     with warnings.catch_warnings(action="error", category=UserWarning):
-        assert main(f"train --model bert --data rows.jsonl --bs 24 --out trained {flags}".split()) == 0
+        assert main(f"train --model bert --bs 24 --out trained {flags}".split()) == 0
     assert said in capsys.readouterr().out
     assert hf.AutoConfig.from_pretrained("trained").problem_type == problem
