@@ -168,7 +168,7 @@ def make_batch(core: Any, structure: Structure, inputs: object, targets: Sequenc
             named.setdefault("decoder_attention_mask", mask)
     return Batch(named, host_targets, tuple(range(len(tokens))), structure.per_token)
 
-# %% ../../nbs/step/batches.ipynb #032d7aa3
+# %% ../../nbs/step/batches.ipynb #60598afd
 def check_inputs(core: Any, batch: Batch) -> None:
     """Refuse a token or a position for which the model has no embedding, and rows whose ends it cannot find."""
     ids = batch.inputs.get("input_ids")
@@ -177,6 +177,12 @@ def check_inputs(core: Any, batch: Batch) -> None:
         raise ValueError(
             f"The batch has the token id {int(bad[0])}, and the model has {vocab} embeddings. Use the model's own "
             "tokenizer, or call resize_token_embeddings before making the Learner."
+        )
+    types, n_types = batch.inputs.get("token_type_ids"), getattr(core.config, "type_vocab_size", None)
+    if types is not None and isinstance(n_types, int) and 0 < n_types <= int(types.max()):
+        raise ValueError(
+            f"The batch has the token type {int(types.max())}, and the model has embeddings for {n_types}. Use the "
+            "model's own tokenizer, or take 'token_type_ids' out of its model_input_names."
         )
     if not batch.per_token and len(batch.rows) > 1 and finds_last_token(core) and pad_token_id(core) is None:
         raise ValueError(
