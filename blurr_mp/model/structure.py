@@ -70,10 +70,21 @@ def _representatives(stacks: Stacks) -> dict[str, str]:
             trains_below |= any(param.requires_grad for param in block.parameters())
     return found
 
-# %% ../../nbs/model/structure.ipynb #26ad26f0
+# %% ../../nbs/model/structure.ipynb #95f2843b
+def _has_span_logits(output: object) -> bool:
+    start, end, others = (getattr(output, name, None) for name in ("start_logits", "end_logits", "logits"))
+    return isinstance(start, Tensor) and isinstance(end, Tensor) and others is None
+
+
+def _find_logits(output: Any) -> Tensor | None:
+    if _has_span_logits(output):
+        return torch.stack([output.start_logits, output.end_logits], dim=-1)
+    return getattr(output, "logits", None)
+
+
 def logits_of(output: object) -> Tensor:
     """The logits in a model's output. A model without a head is refused."""
-    logits = getattr(output, "logits", None)
+    logits = _find_logits(output)
     if not isinstance(logits, Tensor):
         raise ValueError(
             f"The model returns {type(output).__name__}, which has no `logits`. Use a class with a head, such as "
@@ -88,7 +99,7 @@ def _probe_sizes(core: PreTrainedModel) -> Sizes:
     taken |= {value for value in core.config.get_text_config().to_dict().values() if isinstance(value, int)}
     return Sizes(*[size for size in (3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41) if size not in taken][:3])
 
-# %% ../../nbs/model/structure.ipynb #7f1843c4
+# %% ../../nbs/model/structure.ipynb #4774a16d
 class _Call(NamedTuple):
     name: str
     output: Any
@@ -99,6 +110,7 @@ class _Watched(NamedTuple):
     logits_shape: tuple[int, ...]
     fusable_head: str | None
     has_side_inputs: bool
+    finds_spans: bool
 
 
 def _reads_side_input(arguments: Arguments, earlier_output: object) -> bool:
@@ -145,7 +157,8 @@ def _watch_calls(core: PreTrainedModel, names: list[str], stand_ins: dict[str, s
         param.requires_grad_(param.is_floating_point())
     with dry(LikeAnAccelerator()), torch.enable_grad():
         inputs = map_tensors(lambda tensor: tensor.to("meta"), blank_inputs(core, *probe))
-        logits = getattr(bare(**inputs, **ONE_PASS), "logits", None)
+        model_output = bare(**inputs, **ONE_PASS)
+        logits = _find_logits(model_output)
 
     head_gives_logits = len(head_calls) == 1 and head_calls[0].output is logits
     head_gives_logits = head_gives_logits and not writes_to(head_calls[0].output)
@@ -155,6 +168,7 @@ def _watch_calls(core: PreTrainedModel, names: list[str], stand_ins: dict[str, s
         () if logits is None else tuple(logits.shape),
         head_calls[0].name if head_gives_logits else None,
         bool(side_readers),
+        _has_span_logits(model_output),
     )
 
 # %% ../../nbs/model/structure.ipynb #9ce93bc3
@@ -194,7 +208,7 @@ def _number_units(calls: list[_Call], stack_names: list[str], stand_ins: dict[st
             units.append(Unit(name, stack, None, stack_has_blocks, position, output))
     return tuple(units)
 
-# %% ../../nbs/model/structure.ipynb #4a5649f3
+# %% ../../nbs/model/structure.ipynb #4c85ce69
 class _Unreadable(Exception):
     """Its message gives the cause, and then the remedy."""
 
@@ -227,7 +241,15 @@ def _read(core: PreTrainedModel) -> Structure:
     if any(name in stand_ins for tie in ties for name in tie):
         raise _Unreadable(f"its blocks share weights, so they cannot lie on different devices. {_ONE_DEVICE}")
     units = _number_units(watched.calls, stack_names, stand_ins)
-    return Structure(units, ties, probe, watched.logits_shape, watched.fusable_head, watched.has_side_inputs)
+    return Structure(
+        units,
+        ties,
+        probe,
+        logits_shape=watched.logits_shape,
+        fusable_head=watched.fusable_head,
+        has_side_inputs=watched.has_side_inputs,
+        finds_spans=watched.finds_spans,
+    )
 
 # %% ../../nbs/model/structure.ipynb #84ce5d10
 _STRUCTURES: LRUCache[Hashable, Structure] = LRUCache(maxsize=64)

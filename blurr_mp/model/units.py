@@ -45,7 +45,7 @@ def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Parameters and buffers under each of their names."""
     return chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False))
 
-# %% ../../nbs/model/units.ipynb #1062ffab
+# %% ../../nbs/model/units.ipynb #bb7dac50
 @dataclass(frozen=True)
 class Structure:
     """A model's units, and the shapes that pass between them."""
@@ -56,6 +56,7 @@ class Structure:
     logits_shape: tuple[int, ...]  # For `probe`; empty for a model without a head
     fusable_head: str | None  # The linear layer whose output is the logits of every token, unchanged
     has_side_inputs: bool = False  # Whether a block reads what weights other than the block before it computed
+    finds_spans: bool = False  # Whether the logits score each token as the start and as the end of an answer
 
     @cached_property
     def blocks(self) -> tuple[Unit, ...]:
@@ -78,8 +79,8 @@ class Structure:
 
     @property
     def per_token(self) -> bool:
-        """Whether the model gives logits for each token, as opposed to each row."""
-        return len(self.logits_shape) > 2
+        """Whether the model predicts something for each token, as opposed to a class or a span for each row."""
+        return len(self.logits_shape) > 2 and not self.finds_spans
 
     @property
     def width(self) -> int:
