@@ -118,10 +118,10 @@ class QAPreprocessor(_Preprocessor):
                 "is_answerable": positions != NO_ANSWER,
             }
 
-# %% ../../nbs/legacy/preprocessors.ipynb #b0bcfb50
+# %% ../../nbs/legacy/preprocessors.ipynb #c1d3ac7a
 @dataclass
 class TokenClassPreprocessor(_Preprocessor):
-    """blurr 1.x: as `proc_tokens` and `proc_labels`, the words that fit in a row; with `chunk_examples`, a row for the rest too."""
+    """blurr 1.x: `proc_tokens` and `proc_labels` are what fits in a row. `chunk_examples` adds rows for the rest."""
 
     hf_tokenizer: Any
     chunk_examples: bool = False

@@ -92,7 +92,7 @@ class BILabelingStrategy(BaseLabelingStrategy):
         inside = f"I-{self.label_names[label][2:]}"
         return list(self.label_names).index(inside if inside in self.label_names else self.non_entity_label)
 
-# %% ../../nbs/legacy/tokens.ipynb #132c6b8a
+# %% ../../nbs/legacy/tokens.ipynb #cdbf4b31
 _AGGREGATIONS: dict[str, Callable[[list[float]], float]] = {
     "simple": fmean,
     "average": fmean,
@@ -134,7 +134,7 @@ def predict_entities(
 
 
 def predict_word_tags(learn: Learner, items: Any) -> list[tuple[list[str], L, Tensor, Tensor]]:
-    """blurr 0.x's: for a list of words, or each of several, the words, their tags, those tags' ids and all probabilities."""
+    """blurr 0.x's: for each list of words, the words, their tags, those tags' ids and all probabilities."""
     if isinstance(items, str):
         items = items.split()
     results = []
