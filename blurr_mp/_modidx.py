@@ -2570,6 +2570,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'blurr_mp/model/hf_internals.py'),
                                              'blurr_mp.model.hf_internals.image_token_id': ( 'model/hf_internals.html#image_token_id',
                                                                                              'blurr_mp/model/hf_internals.py'),
+                                             'blurr_mp.model.hf_internals.inputs_lost_by_peft': ( 'model/hf_internals.html#inputs_lost_by_peft',
+                                                                                                  'blurr_mp/model/hf_internals.py'),
                                              'blurr_mp.model.hf_internals.is_causal': ( 'model/hf_internals.html#is_causal',
                                                                                         'blurr_mp/model/hf_internals.py'),
                                              'blurr_mp.model.hf_internals.is_peft': ( 'model/hf_internals.html#is_peft',

@@ -46,8 +46,9 @@ def answerer(family, **changes):
     return hf.AutoModelForQuestionAnswering.from_config(tiny_config(family, **changes))
 
 
-def with_lora(model):
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, task_type="QUESTION_ANS"))
+def with_lora(model, task_type=None):
+    head = {"task_type": task_type} if task_type else {"modules_to_save": ["qa_outputs"]}
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **head))
 
 
 def question_learner(model, frame=FRAME, bs=7, **kwargs):

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/model/hf_internals.ipynb #7b3e64c0
+# %% ../../nbs/model/hf_internals.ipynb #f1aef37b
 LINEAR_TYPES = (nn.Linear, Conv1D)
 IGNORED = -100  # The label of a position without a target.
 ONE_PASS = {"use_cache": False, "return_dict": True}  # The arguments of a call that is no step of a generation
@@ -52,7 +52,8 @@ def is_causal(core: Any) -> bool:
 
 def is_seq2seq(core: Any) -> bool:
     """Whether the model has a decoder that reads rows of its own."""
-    return bool(core.config.is_encoder_decoder and (core.can_generate() or core.base_model is core))
+    has_no_head = core.base_model is core and not hasattr(core, "qa_outputs")  # T5's for questions has no inner base.
+    return bool(core.config.is_encoder_decoder and (core.can_generate() or has_no_head))
 
 
 def finds_last_token(core: Any) -> bool:
@@ -184,12 +185,20 @@ def router_modules(core: Any) -> dict[nn.Module, int]:
                 found[module] = recorder.index
     return found
 
-# %% ../../nbs/model/hf_internals.ipynb #b7432f65
+# %% ../../nbs/model/hf_internals.ipynb #cb8dfc9a
+def inputs_lost_by_peft(model: Any) -> set[str]:
+    """The inputs that a PEFT model's `forward` takes and does not pass on."""
+    model = getattr(model, "hf_model", model)
+    is_for_questions = is_peft(model) and isinstance(model, sys.modules["peft"].PeftModelForQuestionAnswering)
+    return {"token_type_ids", "position_ids"} if is_for_questions else set()
+
+
 def peft_forward_matters(model: Any, input_names: Collection[str]) -> bool:
     """Whether a PEFT model's own `forward` does more than pass its arguments on."""
     has_invocation = any(getattr(config, "alora_invocation_tokens", None) for config in model.peft_config.values())
     is_mixture = model.active_peft_config.peft_type in ("POLY", "XLORA")
-    return has_invocation or is_mixture or any(name in input_names for name in model.special_peft_forward_args)
+    kept_back = {*model.special_peft_forward_args, *inputs_lost_by_peft(model)}
+    return has_invocation or is_mixture or any(name in input_names for name in kept_back)
 
 
 def adapter_names(model: Any) -> set[str] | None:

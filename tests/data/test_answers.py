@@ -37,8 +37,8 @@ def frame(*answers, context="saw oslo too, left oslo"):
 )
 def test_windows_and_targets_equal_the_tokenizers_own(name):
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
-    context = "Zoë Quixley-Brandt left  New York (in 1984) for Oslo, and didn't ever come back to New York."
-    for text in ("Zoë", "New York", "1984", "Oslo"):
+    context = "Zoé Quixley-Brandt left  New York (in 1984) for Oslo, and didn't ever come back to New York."
+    for text in ("Zoé", "New York", "1984", "Oslo"):
         start, end = context.rindex(text), context.rindex(text) + len(text)
         dls = loaders(frame({"text": [text], "answer_start": [start]}, context=context), tokenizer)
         expected = own_windows(tokenizer, "where?", context)

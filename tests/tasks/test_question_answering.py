@@ -43,7 +43,7 @@ ON_THE_HOST = {"device_map": ["cpu"], "verify": False}
     [*((family, False) for family in ("bert", "distilbert", "gpt2", "t5", "bart")), ("roberta", True), ("llama", True)],
 )
 def test_every_loss_and_gradient_equals_transformers_own(family, lora):
-    model = with_lora(answerer(family)) if lora else answerer(family)
+    model = with_lora(answerer(family), "QUESTION_ANS") if lora else answerer(family)
     untrained, devices = copy.deepcopy(model), use_devices(2)
     callback = ModelParallelCallback(devices, micro_batches=3, speeds=SLOW, verify=family == "bert")
     learn = question_learner(model, cbs=[callback, Record], opt_func=SGD, lr=0.1)
@@ -64,6 +64,16 @@ def test_batches_of_ones_own(loss):
     batches = [own_batch([[17, 19], [0, 0], [13, 14]])]
     callback = {"micro_batches": 3, "verify": True}
     assert_trains_like_plain(answerer("bert"), batches, own_loss, loss_func=loss, callback=callback)
+
+
+def test_pefts_wrapper_for_questions_drops_token_types():
+    model = with_lora(answerer("bert"), "QUESTION_ANS")
+    inputs, targets = own_batch([[17, 19], [0, 0], [13, 14]])
+    with_types = inputs | {"token_type_ids": inputs["attention_mask"]}
+    assert own_loss(model, with_types, targets) == own_loss(model, inputs, targets)
+    assert_trains_like_plain(model, [(with_types, targets)], own_loss, loss_func=SpanLoss())
+    with pytest.warns(UserWarning, match="modules_to_save"):
+        assert "token_type_ids" not in question_learner(model).dls.one_batch()[0]
 
 
 def test_a_position_beyond_the_row_is_refused():
@@ -110,6 +120,7 @@ def test_metrics_are_for_each_questions_best_span(bs):
     frame = FRAME.copy()
     for row in (0, 4, 9):  # A second answer, which is the model's own
         frame.at[row, "answers"] = [*frame.answers[row]["text"], guesses[row]]
+    frame.at[1, "answers"] = ["Oslo", f"{guesses[1]} and more"]
     frame = pd.concat([frame, frame[:1]])  # A question that comes twice counts twice.
     given = [answers if isinstance(answers, list) else answers["text"] for answers in frame.answers]
     expected = [fmean(map(score, [*guesses, guesses[0]], given)) for score in (exact_match, answer_f1)]
