@@ -74,7 +74,14 @@ def counts_writes():
     return tensor._version == 1
 
 
+def remembers_renamings():
+    tiny("gpt2").save_pretrained("gpt2")
+    model = type(tiny("gpt2")).from_pretrained("gpt2", key_mapping={"wpe": "wpe"})
+    return ["wpe"] in [each.source_patterns for each in model._weight_conversions]
+
+
 PROBES = {
+    "_weight_conversions": remembers_renamings,
     "_device": lambda: DataLoaders(DataLoader([]), device="cpu")._device == "cpu",
     "_no_split_modules": lambda: "GPT2Block" in tiny("gpt2")._no_split_modules,
     "_attn_implementation": lambda: tiny("gpt2").config._attn_implementation == "sdpa",

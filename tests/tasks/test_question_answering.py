@@ -12,6 +12,7 @@ import transformers as hf
 from fastai.interpret import Interpretation
 from fastai.learner import load_learner
 from fastai.optimizer import SGD
+from folders import save_tiny
 from hardware import use_devices
 from oracle import SLOW, Record, assert_same, assert_trains_like_plain, devices_of, learner, weights
 from questions import (
@@ -28,7 +29,7 @@ from questions import (
 )
 from zoo import tiny
 
-from blurr_mp.all import HFDataLoaders, ModelParallelCallback, hf_learner, plan_training
+from blurr_mp.all import HFDataLoaders, ModelParallelCallback, get_hf_objects, hf_learner, plan_training
 from blurr_mp.cli.main import main
 from blurr_mp.objectives.span_loss import SpanLoss
 from blurr_mp.tasks.answer_metrics import answer_f1, exact_match
@@ -89,6 +90,21 @@ def test_a_model_that_does_not_suit_is_refused():
         dls = HFDataLoaders.from_df(FRAME if columns else tagged, pieces_tokenizer(), task, *columns)
         with pytest.raises(ValueError, match=r"AutoModelFor(Token|Sequence)Classification"):
             hf_learner(dls, answerer("bert"))
+
+
+def test_token_types_go_to_the_models_that_have_them():
+    dls = HFDataLoaders.from_df(FRAME, pieces_tokenizer(), TASK)
+    for family, has_types in [("distilbert", False), ("bert", True)]:
+        dls.row_format.check_model(answerer(family), dls.loss_func)
+        assert ("token_type_ids" in dls.one_batch()[0]) == has_types
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_language_models_weights_are_found_and_saved(family):
+    *_, model = get_hf_objects(save_tiny(family, "base", ["oslo"]), hf.AutoModelForQuestionAnswering)
+    model.save_pretrained("saved")
+    saved = hf.AutoModelForQuestionAnswering.from_pretrained("saved")
+    assert_same(weights(saved.base_model), weights(hf.AutoModel.from_pretrained("base")))
 
 
 def test_planning():
