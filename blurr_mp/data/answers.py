@@ -44,7 +44,7 @@ def _from_text(text: str, context: str) -> Any:
         return text
     raise ValueError(f'The answers {listing([source])} are not valid JSON. Write them as [{{"text": "..."}}].')
 
-# %% ../../nbs/data/answers.ipynb #b4f38a03
+# %% ../../nbs/data/answers.ipynb #52146da3
 class Answer(NamedTuple):
     text: str
     start: int | None = None  # In characters, as the data gives it
@@ -59,12 +59,13 @@ def _answer(text: Any, start: Any = None) -> Answer:
         raise ValueError(f"An answer's text is a {type(text).__name__}. Give a string.")
     if isinstance(text, float) and text.is_integer():  # A column of years with a gap in it
         text = int(text)
-    if start is None or start == "" or (isinstance(start, float) and pd.isna(start)):
+    if not pd.api.types.is_list_like(start) and not as_text(start).strip():
         return Answer(as_text(text))
     try:
-        return Answer(as_text(text), int(start))
+        offset = int(float(start))  # A CSV file has "7.0" where the column has a gap.
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"The answer_start {listing([start])} is not a number. Count characters from 0.") from None
+    return Answer(as_text(text), offset)
 
 
 def _from_object(cell: Mapping[str, Any]) -> list[Answer]:
@@ -91,6 +92,12 @@ def read_answers(cell: Any, context: str) -> list[Answer] | None:
     for item in _as_list(cell):
         answers += _from_object(item) if isinstance(item, Mapping) else [_answer(item)]
     return [answer for answer in answers if answer.text.strip()]
+
+# %% ../../nbs/data/answers.ipynb #f4ae2e62
+def with_offset(cell: object, start: object) -> object:
+    """`cell` with the offset `start`, if it is a plain answer."""
+    is_plain = not pd.api.types.is_list_like(cell) and not _OPENS_STRUCTURE.match(as_text(cell).strip())
+    return {"text": cell, "answer_start": start} if is_plain and as_text(cell).strip() else cell
 
 # %% ../../nbs/data/answers.ipynb #2836c86b
 class Place(NamedTuple):

@@ -103,6 +103,15 @@ def test_what_is_mended_and_dropped_is_counted(capsys):
     assert dls.row_format.allow_no_answer and not loaders(frame("oslo")).row_format.allow_no_answer
 
 
+def test_offsets_in_a_column_of_their_own(capsys):
+    flat = frame("oslo", "too", "[]").rename(columns={"answers": "Answer_Text"}).assign(answer_start=[19, None, None])
+    flat.to_csv("flat.csv")
+    flat.to_json("flat.jsonl", orient="records", lines=True)
+    for source in (flat, Dataset.from_pandas(flat), "flat.csv", "flat.jsonl"):
+        assert [target for _, target in samples(loaders(source))] == [[10, 11], [7, 7], [0, 0]]
+    assert capsys.readouterr().out == "" and flat.Answer_Text[0] == "oslo"
+
+
 @pytest.mark.parametrize("text", ["[1]", '["sic"', "{a}", "1984"])
 def test_a_plain_answer_that_looks_like_json(text):
     assert read_answers(text, f"It says {text}.") == [Answer(text)]
