@@ -4260,6 +4260,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                           'blurr_mp/tasks/question_answering.py'),
                                                    'blurr_mp.tasks.question_answering.QuestionAnswering.encode': ( 'tasks/question_answering.html#questionanswering.encode',
                                                                                                                    'blurr_mp/tasks/question_answering.py'),
+                                                   'blurr_mp.tasks.question_answering.QuestionAnswering.key_choices': ( 'tasks/question_answering.html#questionanswering.key_choices',
+                                                                                                                        'blurr_mp/tasks/question_answering.py'),
                                                    'blurr_mp.tasks.question_answering.QuestionAnswering.loss': ( 'tasks/question_answering.html#questionanswering.loss',
                                                                                                                  'blurr_mp/tasks/question_answering.py'),
                                                    'blurr_mp.tasks.question_answering.QuestionAnswering.make_rows': ( 'tasks/question_answering.html#questionanswering.make_rows',

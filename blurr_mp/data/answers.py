@@ -22,13 +22,13 @@ from .tokens import as_text
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/answers.ipynb #68a946ee
+# %% ../../nbs/data/answers.ipynb #8af22adf
 _OPENS_STRUCTURE = re.compile(r"""\[\s*[\]{"']|\{\s*["']""")
 
 
 class _WithoutArrays(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        return self.visit(node.args[0]) if len(node.args) == 1 else node  # type: ignore[no-any-return]
+        return self.visit(node.args[0]) if len(node.args) == 1 else node
 
 
 def _from_text(text: str, context: str) -> Any:
@@ -93,11 +93,13 @@ def read_answers(cell: Any, context: str) -> list[Answer] | None:
         answers += _from_object(item) if isinstance(item, Mapping) else [_answer(item)]
     return [answer for answer in answers if answer.text.strip()]
 
-# %% ../../nbs/data/answers.ipynb #f4ae2e62
+# %% ../../nbs/data/answers.ipynb #0a80d5b7
 def with_offset(cell: object, start: object) -> object:
     """`cell` with the offset `start`, if it is a plain answer."""
-    is_plain = not pd.api.types.is_list_like(cell) and not _OPENS_STRUCTURE.match(as_text(cell).strip())
-    return {"text": cell, "answer_start": start} if is_plain and as_text(cell).strip() else cell
+    if pd.api.types.is_list_like(cell) or pd.isna(cell):
+        return cell
+    text = str(cell).strip()
+    return {"text": cell, "answer_start": start} if text and not _OPENS_STRUCTURE.match(text) else cell
 
 # %% ../../nbs/data/answers.ipynb #2836c86b
 class Place(NamedTuple):

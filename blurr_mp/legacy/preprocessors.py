@@ -68,7 +68,7 @@ def old_positions(hf_tokenizer: Any, question: str, context: str, start: int, en
     ]
     return (tokens[0], tokens[-1] + 1) if tokens else NO_ANSWER
 
-# %% ../../nbs/legacy/preprocessors.ipynb #fcb55b12
+# %% ../../nbs/legacy/preprocessors.ipynb #a6be8c75
 def pre_process_squad(row: Any, hf_arch: str, hf_tokenizer: Any) -> Any:
     """blurr 0.x: `row`, with its `tokenized_input`, that one's length, and `tok_answer_start` and `tok_answer_end`."""
     question, context, text = row["question"], row["context"], as_text(row["answer_text"])
@@ -98,7 +98,7 @@ class QAPreprocessor(_Preprocessor):
 
     def _chunks(self, row: Record) -> Iterator[Record]:
         question, context, text = (as_text(row[name]) for name in (self.qst_attr, self.ctx_attr, self.ans_attr))
-        offset = row.get(self.ans_start_char_idx)
+        offset: Any = row.get(self.ans_start_char_idx)
         place = find_answer(Answer(text, None if pd.isna(offset) else int(offset)), context) if text.strip() else None
         encoder = Encoder(self.hf_tokenizer, self.tok_kwargs.get("max_length"))
         ((windows, _),) = make_windows(encoder, [(question, context)], self.tok_kwargs.get("stride", 0))

@@ -71,7 +71,7 @@ def predict_positions(learn: Learner, items: Any) -> list[tuple[tuple[str, ...],
         results.append((tuple(map(str, positions)), L(map(torch.tensor, positions)), L([probability] * 2)))
     return results
 
-# %% ../../nbs/legacy/questions.ipynb #dda178b1
+# %% ../../nbs/legacy/questions.ipynb #10b7b4c6
 @dataclass
 class OldQuestionAnswering(QuestionAnswering):
     """The task, with old blurr's ways to predict."""
@@ -82,7 +82,7 @@ class OldQuestionAnswering(QuestionAnswering):
 def _as_row(hf_tokenizer: Any, item: Sequence[Any]) -> tuple[str, str, list[Record]]:
     """The question, the context and the answers that an input and its two positions stand for."""
     given, start, end = item
-    pair = given.get("text") if isinstance(given, Mapping) else given
+    pair: Any = given.get("text") if isinstance(given, Mapping) else given
     if not pd.api.types.is_list_like(pair) or len(pair) != 2:
         raise ValueError("Its input is not a pair of texts. Let get_x give (question, context).")
     question, context = in_old_order(hf_tokenizer, *pair)
@@ -190,7 +190,7 @@ def compute_qa_metrics(
     scores = {"exact_match": exact_match, "f1": answer_f1}
     return {name: 100 * fmean(score(*pair) for pair in pairs) for name, score in scores.items()}
 
-# %% ../../nbs/legacy/questions.ipynb #fca64b0b
+# %% ../../nbs/legacy/questions.ipynb #b5bbd789
 class QAMetricsCallback(ScoringCallback):
     """A column for each of `qa_metrics`, from `compute_metrics_func(results, validation_ds, hf_tokenizer, tok_kwargs)`.
 
@@ -211,7 +211,7 @@ class QAMetricsCallback(ScoringCallback):
         self._results: dict[int, Record] = {}  # By the window's index
 
     def after_batch(self) -> None:
-        rows = getattr(self.dl, "dataset", None)
+        rows: Any = getattr(self.dl, "dataset", None)
         if not self.yb or not hasattr(rows, "question_ids"):
             return
         inputs = self.xb[0]

@@ -157,13 +157,13 @@ def use_torch_kernels(core: nn.Module) -> None:
             module._use_kernels = False
         vars(module).pop("forward", None)
 
-# %% ../../nbs/model/hf_internals.ipynb #05b6a749
+# %% ../../nbs/model/hf_internals.ipynb #22cc11c3
 def base_renaming(model_cls: Any, config: PretrainedConfig) -> dict[str, str]:
     """The `key_mapping` with which `model_cls` finds the weights of its family's other models. Empty for most."""
     if "ForQuestionAnswering" not in model_cls.__name__ or type(config) not in MODEL_FOR_QUESTION_ANSWERING_MAPPING:
         return {}
-    classes = MODEL_FOR_QUESTION_ANSWERING_MAPPING[type(config)].__mro__
-    prefixes = [prefix for cls in classes if (prefix := vars(cls).get("base_model_prefix"))]
+    own: Any = MODEL_FOR_QUESTION_ANSWERING_MAPPING[type(config)]
+    prefixes = [prefix for cls in own.__mro__ if (prefix := vars(cls).get("base_model_prefix"))]
     return {r"^model\.": "transformer."} if prefixes[:2] == ["transformer", "model"] else {}
 
 

@@ -112,7 +112,7 @@ def _check_count(name: str, value: object, least: int) -> None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least):
         raise ValueError(f"{name} is {value!r}; it must be a whole number of tokens, at least {least}.")
 
-# %% ../../nbs/tasks/question_answering.ipynb #b6ffa8b2
+# %% ../../nbs/tasks/question_answering.ipynb #78cc9269
 _ANSWER_NAMES = ("answers", "answer", "answer text")
 
 
@@ -127,8 +127,7 @@ def _with_offsets(table: Table, keys: Sequence[Key]) -> Table:
         return table
     answers, starts = find_columns(columns, [keys[2], "answer_start"])
     frame = pd.DataFrame(table.with_format(None)[:], dtype=object) if isinstance(table, Dataset) else table.copy()
-    pairs = zip(frame.iloc[:, answers], frame.iloc[:, starts], strict=True)
-    cells = converted_cells(pairs, lambda pair: with_offset(*pair))
+    cells = list(map(with_offset, frame.iloc[:, answers], frame.iloc[:, starts]))
     frame.isetitem(answers, pd.Series(cells, index=frame.index, dtype=object))
     return frame
 
@@ -145,7 +144,7 @@ def _question_and_context(item: Any, columns: Sequence[str]) -> list[object]:
         )
     return list(item)
 
-# %% ../../nbs/tasks/question_answering.ipynb #77a88a36
+# %% ../../nbs/tasks/question_answering.ipynb #0e6fe434
 _SHORTEST_LIMIT = 30  # The limit on an answer's tokens in transformers' recipe
 
 _FIELDS = {"ids": "int32", "types": "int8", "starts": "int32", "ends": "int32", "target": "int32", "window": "int32"}
@@ -207,6 +206,10 @@ class QuestionAnswering(Task):
         return [*text_col, super().column_keys(None, label_col)[-1]]
 
     @classmethod
+    def key_choices(cls, keys: Sequence[Key]) -> list[Sequence[Key]]:
+        return [[*keys[:2], name] for name in _ANSWER_NAMES] if keys[-1] == COLUMNS[-1] else [keys]
+
+    @classmethod
     def recognises(cls, columns: Sequence[str]) -> bool:
         names = set(map(plain_name, columns))
         return is_nested(columns) or ({"question", "context"} <= names and not names.isdisjoint(_ANSWER_NAMES))
@@ -265,8 +268,9 @@ class QuestionAnswering(Task):
                 samples += [_BLANK | {"row": row, "dropped": True, "remark": remark} for remark in remarks]
             for number, (window, target) in enumerate(zip(windows, positions or (), strict=False)):
                 if question.window in (None, number):
+                    tokens = {"ids": window.ids, "types": window.types, "starts": window.starts, "ends": window.ends}
                     own = {"row": row, "target": list(target), "window": [number], "truncated": is_cut}
-                    samples.append(_BLANK | window._asdict() | own)
+                    samples.append(_BLANK | tokens | own)
         return {name: [sample[name] for sample in samples] for name in _BLANK}
 
     def sample(self, fields: Mapping[str, Tensor], labelled: bool) -> Sample:
