@@ -153,7 +153,13 @@ def chat_tokenizer(style="chatml"):
 def chat_model(family="llama", lora=False, **changes):
     positions = {} if family == "bloom" else {"max_position_embeddings": 512}
     model = tiny(family, **{"vocab_size": VOCAB, "initializer_range": 0.1} | positions | changes)
-    options = {"r": 4, "lora_alpha": 1, "init_lora_weights": False, "task_type": "CAUSAL_LM", "target_modules": "all-linear"}
+    options = {
+        "r": 4,
+        "lora_alpha": 1,
+        "init_lora_weights": False,
+        "task_type": "CAUSAL_LM",
+        "target_modules": "all-linear",
+    }
     return peft.get_peft_model(model, peft.LoraConfig(**options)) if lora else model
 
 

@@ -65,6 +65,7 @@ def test_a_notebook_for_tags(capsys):
     dls.show_batch(dataloaders=dls, max_n=2)
     learn.show_results(learner=learn, max_n=2)
     assert "predicted" in capsys.readouterr().out
+    assert len(learn.get_preds(dl=dls.test_dl(TAGGED[:3]))[0]) == 3
     learn.export()
     text = "annika bergson saw oslo"
     (found,) = load_learner("export.pkl").blurr_predict_tokens(text)
@@ -141,7 +142,7 @@ def test_a_notebook_for_questions():
     guesses = [questions.plain_answer(expected, row.question, row.context) for row in SQUAD.itertuples()]
     given = [answers["text"] for answers in SQUAD.answers]
     scores = [100 * fmean(map(score, guesses, given)) for score in (exact_match, answer_f1)]
-    assert list(learn.final_record[2:]) == pytest.approx(scores, abs=5) and scores[1] > 0
+    assert list(learn.final_record[2:]) == pytest.approx(scores) and scores[1] > 0
     learn.show_results(learner=learn, skip_special_tokens=True, max_n=2, trunc_at=500)
     learn.export()
     (found,) = load_learner("export.pkl").blurr_predict_answers(SQUAD.iloc[1].to_dict())

@@ -139,6 +139,7 @@ def test_a_bad_row_is_named(change, message):
         ({"stride": 12}, "stride is 12.*try 4"),
         ({"stride": -1}, "at least 0"),
         ({"max_length": 4}, "at least 5"),
+        ({"text_col": ("context", "Context")}, "given twice"),
         ({"tokenizer": hf.ByT5Tokenizer()}, "ByT5Tokenizer cannot tell where"),
         ({"text_col": ("a", "b", "c")}, "give two columns"),
     ],
