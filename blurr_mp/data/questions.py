@@ -40,7 +40,7 @@ def one_text(cell: object) -> str:
         raise ValueError(f"The question or the context is a {type(cell).__name__}. Join its parts into one text.")
     return as_text(cell)
 
-# %% ../../nbs/data/questions.ipynb #10891441
+# %% ../../nbs/data/questions.ipynb #59d24cb0
 ANSWER_NAMES = ("answers", "answer", "answer text")
 
 
@@ -74,7 +74,7 @@ def select_questions(table: Table, keys: Sequence[Key]) -> Dataset:
         keys = [*keys[:2], _answers_key(column_names(table), keys[2]), *keys[3:]]
         table = _with_offsets(table, keys[2])
     if isinstance(table, pd.DataFrame):
-        for position in find_columns(list(table.columns), keys[:2]):
+        for position in find_columns(list(table.columns), keys)[:2]:
             converted_cells(table.iloc[:, position], one_text)
     return select_columns(table, keys, _as_stored)
 

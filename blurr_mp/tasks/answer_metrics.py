@@ -51,8 +51,8 @@ def answer_f1(predicted: str, answers: Iterable[str]) -> float:
     """The harmonic mean of the words' precision and recall, for the closest of `answers`."""
     return max(_overlap(_words(predicted), true) for true in _references(answers))
 
-# %% ../../nbs/tasks/answer_metrics.ipynb #76558335
-WINDOW_COLUMN = "_window"
+# %% ../../nbs/tasks/answer_metrics.ipynb #c8226440
+WINDOW_COLUMN = "window_number"
 
 
 def _key(ids: np.ndarray) -> int:
