@@ -2602,6 +2602,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'blurr_mp/learner/wrapper.py')},
             'blurr_mp.legacy.blocks': { 'blurr_mp.legacy.blocks.BatchTokenizeTransform': ( 'legacy/blocks.html#batchtokenizetransform',
                                                                                            'blurr_mp/legacy/blocks.py'),
+                                        'blurr_mp.legacy.blocks.BatchTokenizeTransform.adapt': ( 'legacy/blocks.html#batchtokenizetransform.adapt',
+                                                                                                 'blurr_mp/legacy/blocks.py'),
                                         'blurr_mp.legacy.blocks.Seq2SeqDL': ('legacy/blocks.html#seq2seqdl', 'blurr_mp/legacy/blocks.py'),
                                         'blurr_mp.legacy.blocks.Seq2SeqDL.__init__': ( 'legacy/blocks.html#seq2seqdl.__init__',
                                                                                        'blurr_mp/legacy/blocks.py'),

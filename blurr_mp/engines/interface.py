@@ -73,7 +73,7 @@ REMEDIES = (
     "the batch size."
 )
 
-# %% ../../nbs/engines/interface.ipynb #db2f374e
+# %% ../../nbs/engines/interface.ipynb #66cfc37b
 class Engine(ABC):
     """Runs one model. The defaults are those of a process that holds all of it."""
 
@@ -182,6 +182,8 @@ class Engine(ABC):
         return None if routers is None else RouterLoss(routers)
 
     def _trims(self, batch: Batch, scoring: Scoring) -> bool:
+        if batch.has_spans:  # Their loss takes a softmax over all columns, padding included.
+            return False
         return self.shortcuts.allows(Shortcut.TRIMMING) and not (batch.per_token and scoring.reads_padding)
 
     def _widest(self) -> RowLength | None:

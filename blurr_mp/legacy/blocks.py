@@ -18,7 +18,7 @@ from .language_models import LMBatchTokenizeTransform
 # %% auto #0
 __all__ = ['BatchTokenizeTransform', 'TextBlock', 'Seq2SeqTextBlock']
 
-# %% ../../nbs/legacy/blocks.ipynb #1d04af22
+# %% ../../nbs/legacy/blocks.ipynb #17996151
 @dataclass
 class BatchTokenizeTransform:
     """The settings of a text block, for notebooks that give them as `before_batch_tfm` or `batch_tokenize_tfm`."""
@@ -35,7 +35,10 @@ class BatchTokenizeTransform:
     tok_kwargs: dict[str, Any] | None = None
     text_gen_kwargs: dict[str, Any] | None = None  # The defaults of `blurr_generate`
 
-# %% ../../nbs/legacy/blocks.ipynb #c770af50
+    def adapt(self, block: HFTextBlock) -> None:
+        """Change the block that has these settings, as those for tags and for questions do."""
+
+# %% ../../nbs/legacy/blocks.ipynb #8ac22cd4
 class TextBlock(HFTextBlock):
     """`TextBlock(hf_arch, hf_config, hf_tokenizer, hf_model, ...)`, with the arguments of `BatchTokenizeTransform`."""
 
@@ -49,6 +52,8 @@ class TextBlock(HFTextBlock):
             raise ValueError("The block has no tokenizer. Give it (hf_arch, hf_config, hf_tokenizer, hf_model).")
         super().__init__(settings.hf_tokenizer, settings.max_length, tok_kwargs=settings.tok_kwargs)
         self.settings = settings
+        if isinstance(settings, BatchTokenizeTransform):
+            settings.adapt(self)
         if isinstance(settings, LMBatchTokenizeTransform):  # The loader tokenizes the texts, as its task's rows.
             self.type_tfms = L()
             self.dl_type = settings.lm_strategy_cls.loader_class

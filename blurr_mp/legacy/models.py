@@ -115,7 +115,7 @@ def make_parallelizable(model: Any) -> None:
         part.__class__ = _subclass(part.__class__)
     _link_base(model)
 
-# %% ../../nbs/legacy/models.ipynb #33cbf942
+# %% ../../nbs/legacy/models.ipynb #3f0f8570
 class HF_TASKS_AUTO(Enum):
     """The tasks by which blurr 0.0.x chose a model class."""
 
@@ -123,6 +123,8 @@ class HF_TASKS_AUTO(Enum):
     CausalLM = "CausalLM"
     MaskedLM = "MaskedLM"
     Seq2SeqLM = "Seq2SeqLM"
+    TokenClassification = "TokenClassification"
+    QuestionAnswering = "QuestionAnswering"
 
 
 def get_hf_objects(

@@ -38,7 +38,7 @@ def _tokens(inputs: Mapping[str, Any]) -> Tensor:
             return found
     raise ValueError(f"The batch has the inputs {list(inputs)}, and no tensor 'input_ids' among them.")
 
-# %% ../../nbs/step/batches.ipynb #703737c0
+# %% ../../nbs/step/batches.ipynb #6db5e86b
 @dataclass(frozen=True)
 class Batch:
     """A batch or a micro-batch, on the host."""
@@ -50,6 +50,7 @@ class Batch:
     group_size: int = 1  # So many consecutive rows are never parted, as the two answers of a preference
     lengths: tuple[RowLength, ...] | None = None  # The columns that each row needs; None keeps all padding
     is_filler: bool = False
+    has_spans: bool = False  # Whether the targets are positions in the rows, such as an answer's start and end
 
     @property
     def sizes(self) -> Sizes:
@@ -137,7 +138,7 @@ def join_rows(pieces: Sequence[tuple[Sequence[int], Tensor]]) -> Tensor:
         return joined
     return joined[torch.tensor(rows).argsort().to(joined.device, non_blocking=True)]
 
-# %% ../../nbs/step/batches.ipynb #01ff2a19
+# %% ../../nbs/step/batches.ipynb #1ccd4732
 _Tree = TypeVar("_Tree")
 
 
@@ -166,7 +167,7 @@ def make_batch(core: Any, structure: Structure, inputs: object, targets: Sequenc
         named["decoder_input_ids"] = decoder_inputs(core, labels.long())
         if (mask := decoder_mask(core, named["decoder_input_ids"])) is not None:
             named.setdefault("decoder_attention_mask", mask)
-    return Batch(named, host_targets, tuple(range(len(tokens))), structure.per_token)
+    return Batch(named, host_targets, tuple(range(len(tokens))), structure.per_token, has_spans=structure.finds_spans)
 
 # %% ../../nbs/step/batches.ipynb #60598afd
 def check_inputs(core: Any, batch: Batch) -> None:

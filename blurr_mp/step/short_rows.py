@@ -61,7 +61,7 @@ def _columns(real: Tensor, lengths: list[int], labelled: Tensor | None = None) -
 def _picked(tensor: Tensor, columns: Tensor) -> Tensor:
     return tensor[torch.arange(len(tensor))[:, None], columns]
 
-# %% ../../nbs/step/short_rows.ipynb #483bde6a
+# %% ../../nbs/step/short_rows.ipynb #fe29d180
 def can_shorten(batch: Batch) -> bool:
     """Whether each of the batch's tensors is known to have a column for each token."""
     tensors = {name: value for name, value in batch.inputs.items() if isinstance(value, Tensor)}
@@ -90,6 +90,8 @@ def shortened(batch: Batch, pad_id: int | None, *, ignores_padding: bool) -> Bat
         inputs |= {name: _picked(inputs[name], columns) for name in DECODER_INPUTS if inputs.get(name) is not None}
 
     def shortened_target(target: Tensor) -> Tensor:
+        if batch.has_spans and not target.is_floating_point():  # Any position within the shorter row will do.
+            return target.where(target < 0, target % columns.shape[1])
         if not (batch.per_token and isinstance(target, Tensor) and target.shape[:2] == by_token):
             return target
         picked = _picked(target, columns)

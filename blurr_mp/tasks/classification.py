@@ -37,11 +37,12 @@ def class_metrics(loss: Loss) -> list[Any]:
     takes_indices = getattr(loss, "y_int", isinstance(loss, nn.CrossEntropyLoss))  # `y_int` is fastai's mark.
     return [accuracy] if takes_indices else []
 
-# %% ../../nbs/tasks/classification.ipynb #7c469871
+# %% ../../nbs/tasks/classification.ipynb #6e0e1a0d
 def check_row_model(hf_model: nn.Module, loss: Loss) -> None:
     """Refuse a model with logits for each token, for data with one target for each row."""
     is_stock = type(loss).__module__ in ("fastai.losses", "torch.nn.modules.loss") or type(loss) is LMLoss
-    if is_stock and read_structure(hf_model).per_token:
+    structure = read_structure(hf_model)
+    if is_stock and (structure.per_token or structure.finds_spans):
         raise ValueError(
             "The data has one target for each row, and the model gives logits for each token. "
             "Load it with AutoModelForSequenceClassification."

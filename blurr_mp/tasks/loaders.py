@@ -35,7 +35,7 @@ from .task import DefaultColumn, Packing, Task, is_given
 # %% auto #0
 __all__ = ['HFDataLoaders']
 
-# %% ../../nbs/tasks/loaders.ipynb #b99b834d
+# %% ../../nbs/tasks/loaders.ipynb #30c9a92d
 _TEXT = DefaultColumn("text")
 _LABEL = DefaultColumn("label")
 
@@ -67,7 +67,8 @@ def column_keys(task: type[Task], text_col: Keys, label_col: Keys) -> list[Key]:
     """The columns that `task` reads, given the loaders' arguments."""
     if issubclass(task, RowTask):
         return task.column_keys(text_col, label_col)
-    return task.column_keys(_one_key(task, "text_col", text_col), _one_key(task, "label_col", label_col))
+    texts: Any = text_col if task.n_input_columns > 1 else _one_key(task, "text_col", text_col)
+    return task.column_keys(texts, _one_key(task, "label_col", label_col))
 
 
 def _tell_of_unused_label(task: type[Task], keys: Sequence[Key], label_col: Keys) -> None:
@@ -93,7 +94,7 @@ def _make_encoder(
 def _draw_seed() -> int:
     return 0 if num_distrib() > 1 else int(torch.randint(2**31, (), device="cpu"))
 
-# %% ../../nbs/tasks/loaders.ipynb #8b0aa836
+# %% ../../nbs/tasks/loaders.ipynb #f406f765
 def _as_table(items: Any, task: Task, columns: Sequence[str], labelled: bool) -> Table:
     if isinstance(items, Table):
         return items
@@ -114,7 +115,7 @@ def rows_to_test(task: Task, items: Any, labelled: bool) -> TextRows:
     source = task.test_source(_as_table(items, task, columns, labelled), labelled)
     with progress_bars(len(source) > 1000):
         table = tokenize(task, source, labelled=labelled, is_test=True)
-    return TextRows(task, source, table, labelled=labelled)
+    return task.rows_class(task, source, table, labelled=labelled)
 
 # %% ../../nbs/tasks/loaders.ipynb #5ef69db2
 class HFDataLoaders(DataLoaders):

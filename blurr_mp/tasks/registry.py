@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/tasks/registry.ipynb #a9e7871e
+# %% ../../nbs/tasks/registry.ipynb #63e5aebb
 _TASKS: dict[str, str | type[Task]] = {
     "classification": "blurr_mp.tasks.classification:Classification",
     "causal_lm": "blurr_mp.tasks.causal_lm:CausalLM",
@@ -22,6 +22,7 @@ _TASKS: dict[str, str | type[Task]] = {
     "preference": "blurr_mp.tasks.preference:Preference",
     "seq2seq": "blurr_mp.tasks.seq2seq:Seq2Seq",
     "token_classification": "blurr_mp.tasks.token_classification:TokenClassification",
+    "question_answering": "blurr_mp.tasks.question_answering:QuestionAnswering",
     "masked_lm": "blurr_mp.tasks.masked_lm:MaskedLM",
     "multi_label": "blurr_mp.tasks.multi_label:MultiLabel",
     "regression": "blurr_mp.tasks.regression:Regression",

@@ -66,7 +66,7 @@ def fastai_prediction(learn: Learner, item: object, rm_type_tfms: object = None)
     """What fastai's own `predict` gives with `with_input=True`."""
     return tuple(type(learn).predict(learn, item, rm_type_tfms, with_input=True))
 
-# %% ../../nbs/tasks/task.ipynb #fdbbf0ac
+# %% ../../nbs/tasks/task.ipynb #2a2d62fe
 @dataclass
 class Task(RowFormat):
     """A kind of training: its rows, its model, its loss and metrics, and its answers."""
@@ -78,6 +78,7 @@ class Task(RowFormat):
 
     default_columns: ClassVar[tuple[str, ...]] = ("text", "label")
     can_pack: ClassVar[bool] = False
+    rows_class: ClassVar[type[TextRows]] = TextRows  # Of its datasets, that of `test_dl` included
     loader_class: ClassVar[type[HFTextDL]] = HFTextDL
     model_class: ClassVar[type]  # One of transformers' `AutoModelFor...`
     model_configs: ClassVar[Container[type[PretrainedConfig]]]  # Those that `model_class` can load
@@ -155,7 +156,7 @@ class Task(RowFormat):
 
     def make_rows(self, split: Split) -> TextRows:
         """The dataset for training or validation."""
-        return TextRows(self, split.source, split.table, split.positions)
+        return self.rows_class(self, split.source, split.table, split.positions)
 
     def dataset_attributes(self) -> dict[str, Any]:
         if not self.classes:
