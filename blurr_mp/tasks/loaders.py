@@ -117,7 +117,7 @@ def rows_to_test(task: Task, items: Any, labelled: bool) -> TextRows:
         table = tokenize(task, source, labelled=labelled, is_test=True)
     return task.rows_class(task, source, table, labelled=labelled)
 
-# %% ../../nbs/tasks/loaders.ipynb #5ef69db2
+# %% ../../nbs/tasks/loaders.ipynb #11a10d0d
 class HFDataLoaders(DataLoaders):
     """Training and validation batches of tokenized text. Has `hf_tokenizer`, `task` and, for classes, `vocab`."""
 
@@ -142,11 +142,11 @@ class HFDataLoaders(DataLoaders):
     ) -> Self:
         """Use a `Dataset` or `DatasetDict`, with its own splits and class names. One on disk stays there."""
         kind = task_class(task)
-        is_pair = len(as_keys(text_col)) == 2
-        encoder = _make_encoder(hf_tokenizer, max_length, joins_texts=kind.joins_texts(pack), is_pair=is_pair)
         _check_arguments(kind, bs=bs, valid_pct=valid_pct, pack=pack)
         splits = own_splits(dataset)
         kind = kind.for_columns(column_names(splits[0]), column_keys(kind, text_col, label_col))
+        is_pair = len(as_keys(text_col)) == 2
+        encoder = _make_encoder(hf_tokenizer, max_length, joins_texts=kind.joins_texts(pack), is_pair=is_pair)
         keys = column_keys(kind, text_col, label_col)
         _tell_of_unused_label(kind, keys, label_col)
         sources = [kind.select(split, keys) for split in splits]

@@ -22,7 +22,7 @@ from .task import Loss
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/tasks/next_token.ipynb #a49af1fa
+# %% ../../nbs/tasks/next_token.ipynb #f4084fde
 def reads_ahead(config: hf.PretrainedConfig) -> bool:
     """Whether the model sees the whole of its input when it predicts any token."""
     own = config.get_text_config()
@@ -47,8 +47,8 @@ def check_next_token_model(hf_model: nn.Module, loss: Loss) -> None:
     elif not is_unshifted:
         problem = (
             f"{name} sees the tokens that it is to predict, so it would only learn to copy its input. Use a causal "
-            "model such as GPT-2, or the task 'seq2seq' for an encoder-decoder. If you mask the inputs yourself, give "
-            "loss_func=LMLoss(shift=False)."
+            "model such as GPT-2, or the task 'masked_lm' for an encoder and 'seq2seq' for an encoder-decoder. If you "
+            "mask the inputs yourself, give loss_func=LMLoss(shift=False)."
         )
         if isinstance(loss, LMLoss):
             raise ValueError(problem)
