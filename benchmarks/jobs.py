@@ -5,27 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
-from virtual import Batch, Step, full_size, train, vgpu
+from virtual import Batch, Step, full_size, train, vgpu, well_known
 
 from blurr_mp.all import ModelParallelCallback, Plan
 
 LORA_RANK = 16
-TITLES = {
-    "gpt2_medium": "GPT-2 medium",
-    "gpt2_xl": "GPT-2 XL",
-    "t5_3b": "T5 3B",
-    "llama_8b": "Llama 8B",
-    "neox_13b": "GPT-NeoX 13B",
-    "neox_20b": "GPT-NeoX 20B",
-    "llama_70b": "Llama 70B",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """A model at its real size, trained in bf16 with fused AdamW."""
 
-    model: str  # A key of `full_size.CONFIGS`
+    model: str  # A key of `well_known.CONFIGS`
     devices: int
     gib: float = 24  # Of each device
     rows: int = 16
@@ -48,13 +39,13 @@ class Job:
     @property
     def tokens(self) -> int:
         """In a batch, without padding. An encoder-decoder's sources and targets both count."""
-        sides = 2 if full_size.CONFIGS[self.model]().is_encoder_decoder else 1
+        sides = 2 if well_known.CONFIGS[self.model]().is_encoder_decoder else 1
         return sides * sum(self.lengths)
 
     def build(self) -> tuple[torch.nn.Module, Batch]:
         """The model, on the CPU and without values, and a batch for it."""
         model = full_size.build(self.model, torch.bfloat16 if self.lora else torch.float32)
-        batch = full_size.batch(model, self.lengths)
+        batch = well_known.batch(model, self.lengths)
         if self.lora:
             from peft import LoraConfig, get_peft_model
 
@@ -71,7 +62,7 @@ class Job:
 
     def cells(self, plan: Plan) -> dict[str, str]:
         """The first cells of this job's row in a table."""
-        words = [TITLES.get(self.model, self.model)]
+        words = [well_known.TITLES.get(self.model, self.model)]
         if self.lora:
             words.append("LoRA")
         words += [f"`{name}={value}`" for name, value in self.options.items()]

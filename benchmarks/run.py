@@ -13,6 +13,7 @@ SECTIONS = {
     "accuracy": 1,
     "rank_accuracy": 4,
     "small_accuracy": 1,
+    "gpu_accuracy": 1,
     "fused_loss": 1,
     "planning_time": 1,
     "host_time": 1,

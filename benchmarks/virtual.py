@@ -17,6 +17,7 @@ from fastai.learner import Learner
 from blurr_mp.all import FusedAdamW, LMLoss, ModelParallelCallback, hf_splitter
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tools"))
+import well_known  # noqa: F401  For the other benchmarks
 from devices import virtual_devices
 
 if (vgpu := virtual_devices()) is None:

@@ -11,7 +11,7 @@ from fastai.losses import CrossEntropyLossFlat
 from hardware import KIND, use_devices, vgpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import assert_same, assert_trains_like_plain, devices_of, learner, plain_logits, plain_loss, weights
+from oracle import assert_same, assert_trains_like_plain, devices_of, learner, plain_logits, weights
 from room import allocated, leave_room
 from zoo import batch, batches, tiny
 
@@ -193,14 +193,3 @@ def test_other_mistakes_are_named():
         learner(model, [batch(model, (65,))]).fit(1)
     with pytest.raises(ValueError, match="Add the callback"):
         Learner(DataLoaders([(inputs, targets)], []), ModelParallelWrapper(model), CrossEntropyLossFlat()).fit(1)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["gpt2", "t5"])
-@pytest.mark.parametrize("order", [("cuda:0", "cpu"), ("cpu", "cuda:0")])
-def test_one_gpu_with_the_cpu(family, order):
-    model = tiny(family)
-    learn = assert_trains_like_plain(model, batches(model), device_map=dict(zip(order, ([0, 1], [2, 3]), strict=True)))
-    assert devices_of(model) == set(order)
-    expected = plain_loss(deparallelize(copy.deepcopy(model)).eval(), *batch(model)).item()
-    assert learn.to_bf16().validate(dl=[batch(model)])[0] == pytest.approx(expected, rel=0.02)

@@ -17,11 +17,11 @@ if vgpu is None:
     pytest.skip("needs the virtual devices", allow_module_level=True)  # Importing the benchmarks would load them.
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
-import full_size
 import fused_loss
 import jobs
 import peer
 import small_accuracy
+import well_known
 from small_accuracy import MIB, SmallJob
 from virtual import train
 
@@ -33,7 +33,7 @@ TOLERANCE = 0.05
 def test_every_peak_is_predicted_at_full_size(name):
     job = jobs.JOBS[name]
     from_config = plan_training(
-        full_size.CONFIGS[job.model](),
+        well_known.CONFIGS[job.model](),
         job.capacities,
         batch_size=job.rows,
         seq_len=job.length,
@@ -97,7 +97,7 @@ def test_a_job_that_fits_only_when_offloaded_has_the_same_result():
 def test_the_peer_accumulates_to_the_step_of_the_whole_batch():
     job = SmallJob("llama", rows=4)
     model = job.build()
-    batch = full_size.batch(model, [32, 9, 5, 17])
+    batch = well_known.batch(model, [32, 9, 5, 17])
     plain = copy.deepcopy(model)
     optimizer = torch.optim.AdamW(plain.parameters())
     for _ in range(2):

@@ -1,0 +1,143 @@
+"""Planned against measured peaks of full-size jobs on one real GPU, which no other program may be using."""
+
+import gc
+import sys
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+import transformers as hf
+from fastai.callback.core import Callback
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner
+from fastai.losses import CrossEntropyLossFlat
+from peft import LoraConfig, get_peft_model
+from tables import choose, print_table
+
+from blurr_mp.all import FusedAdamW, LMLoss, ModelParallelCallback, hf_splitter
+from blurr_mp.cli.checks.speeds import device_rates
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tools"))
+import well_known
+
+GPU = torch.device("cuda:0")
+GIB = 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A model with random weights, trained with fused AdamW."""
+
+    model: str  # A key of `well_known.CONFIGS`
+    gib: float  # What is left free on the GPU
+    rows: int
+    length: int
+    precision: str = "bf16"
+    lora: bool = False  # Of rank 16 on every linear layer, over a bf16 base
+    classifies: bool = False
+    options: Mapping[str, object] = field(default_factory=dict)  # The callback's
+
+    @property
+    def title(self) -> str:
+        words = [well_known.TITLES[self.model] + " classifier" * self.classifies, *["LoRA"] * self.lora, self.precision]
+        return ", ".join([*words, *(f"`{name}={value}`" for name, value in self.options.items())])
+
+    def learner(self, speeds: Mapping[str, float]) -> Learner:
+        config = well_known.CONFIGS[self.model]()
+        auto_class = hf.AutoModelForSequenceClassification if self.classifies else well_known.auto_class(config)
+        with GPU:
+            model = auto_class.from_config(config, dtype=torch.bfloat16 if self.lora else torch.float32)
+            if self.lora:
+                model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
+        inputs, targets = well_known.batch(model, [self.length] * self.rows)
+        if self.classifies:
+            targets = targets[:, 0] % 2
+        learn = Learner(
+            DataLoaders([(inputs, targets)] * 4, []),
+            model,
+            CrossEntropyLossFlat() if self.classifies else LMLoss(),
+            opt_func=FusedAdamW,
+            splitter=hf_splitter,
+            train_bn=False,
+            cbs=[ModelParallelCallback([GPU], speeds=speeds, **self.options)],
+        )
+        return learn.to_fp16(init_scale=64.0) if self.precision == "fp16" else getattr(learn, f"to_{self.precision}")()
+
+
+KEPT = {"checkpointing": False}
+RECOMPUTED = {"checkpointing": True}
+JOBS = {
+    "bert_large_fp32": Job(model="bert_large", classifies=True, gib=24, rows=32, length=512, precision="fp32"),
+    "bert_large_fp16": Job(model="bert_large", classifies=True, gib=24, rows=32, length=512, precision="fp16"),
+    "gpt2_medium_offloaded": Job(model="gpt2_medium", gib=5, rows=8, length=1024),
+    "gpt2_xl_kept": Job(model="gpt2_xl", gib=72, rows=8, length=1024, options=KEPT),
+    "gpt2_xl_recomputed": Job(model="gpt2_xl", gib=72, rows=8, length=1024, options=RECOMPUTED),
+    "gpt2_xl_tight": Job(model="gpt2_xl", gib=32, rows=8, length=1024),
+    "t5_3b_kept": Job(model="t5_3b", gib=72, rows=8, length=512, options=KEPT),
+    "t5_3b_recomputed": Job(model="t5_3b", gib=72, rows=8, length=512, options=RECOMPUTED),
+    "llama_8b_lora_kept": Job(model="llama_8b", lora=True, gib=72, rows=4, length=2048, options=KEPT),
+    "llama_8b_lora_recomputed": Job(model="llama_8b", lora=True, gib=72, rows=4, length=2048, options=RECOMPUTED),
+    "llama_8b_lora_tight": Job(model="llama_8b", lora=True, gib=24, rows=4, length=2048),
+}
+
+
+class LaterSteps(Callback):
+    """Measures the steps after the first, in which the optimizer's state exists."""
+
+    order = 100  # After every callback that takes part in a step
+    needs_logits = False  # Or the weights would be copied before each step, in case it read them.
+
+    def before_fit(self) -> None:
+        self.ends: list[float] = []
+
+    def after_batch(self) -> None:
+        torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+        if self.iter == 0:
+            torch.cuda.reset_peak_memory_stats()
+
+
+def free_bytes() -> int:
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def compare(job: Job, speeds: Mapping[str, float]) -> dict[str, str]:
+    """One tensor takes up the rest of the GPU, so the planner and the allocator both meet a real limit."""
+    ballast = torch.empty(free_bytes() - int(job.gib * GIB), dtype=torch.uint8, device=GPU)
+    held = torch.cuda.memory_allocated()
+    learn, steps = job.learner(speeds), LaterSteps()
+    with learn.no_bar(), learn.no_logging(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The optimizer's state is offloaded")  # The plan says so too.
+        learn.fit(1, 1e-5, cbs=[steps])
+    del ballast
+    plan, peak = learn.model_parallel.plan, torch.cuda.max_memory_allocated() - held
+    return {
+        "Job": job.title + ", optimizer offloaded" * plan.offload_optimizer,
+        "Free": f"{job.gib:g} GiB",
+        "Rows x tokens": f"{job.rows} x {job.length:,}",
+        "Micro-batches": str(plan.micro_batches),
+        "Blocks recomputed": str(len(plan.checkpointed_blocks)),
+        "Peak": f"{peak / GIB:.1f} GiB",
+        "Error": f"{(plan.peak_bytes[0] - peak) / peak:+z.1%}",
+        "Step": f"{steps.ends[-1] - steps.ends[-2]:.2f} s",
+        "Estimated": f"{plan.step_seconds:.2f} s",
+    }
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        print("\nThe peaks on a real GPU are left out: this machine has none.")
+        return
+    speeds = device_rates(GPU)
+    chosen = [job for job in choose(JOBS, sys.argv[1:]).values() if job.gib * GIB < free_bytes()]
+    title = f"Planned against measured peaks on one {torch.cuda.get_device_name()}, with torch {torch.__version__}."
+    print_table(f"{title} Jobs that it is too small for are left out.", (compare(job, speeds) for job in chosen))
+
+
+if __name__ == "__main__":
+    main()
