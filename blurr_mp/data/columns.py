@@ -40,7 +40,11 @@ def as_position(key: Key) -> int | None:
     """The position that `key` spells, if any."""
     return int(key) if isinstance(key, Integral) or re.fullmatch(r"-?[0-9]+", str(key)) else None
 
-# %% ../../nbs/data/columns.ipynb #b06fca6c
+# %% ../../nbs/data/columns.ipynb #01c07949
+class MissingColumn(ValueError):
+    """A table lacks a column that was asked for."""
+
+
 def find_column(columns: Sequence[object], key: Key) -> int:
     """The position of the column that `key` names, or else numbers from 0."""
     found = [position for position, name in enumerate(columns) if name == key]
@@ -52,7 +56,7 @@ def find_column(columns: Sequence[object], key: Key) -> int:
         return found[0]
     position = as_position(key)
     if position is None or not -len(columns) <= position < len(columns):
-        raise ValueError(
+        raise MissingColumn(
             f"There is no column {key!r}. The columns are {listing(columns) or 'none'}; "
             "give one of these names, or a position counted from 0."
         )
@@ -67,7 +71,7 @@ def find_columns(columns: Sequence[object], keys: Sequence[Key]) -> list[int]:
         raise ValueError(f"The text and the label are both column {twice!r}; give two different columns.")
     return found
 
-# %% ../../nbs/data/columns.ipynb #71385909
+# %% ../../nbs/data/columns.ipynb #2546832b
 _Cell = TypeVar("_Cell")
 
 
@@ -82,18 +86,24 @@ def converted_cells(cells: Iterable[object], convert: Callable[[object], _Cell])
     return converted
 
 
+def column_names(table: Table) -> list[object]:
+    if isinstance(table, Dataset):
+        return list(table.column_names)
+    if not isinstance(table, pd.DataFrame):
+        raise ValueError(f"Expected a DataFrame or Dataset, got a {type(table).__name__}; load the rows into one.")
+    return list(table.columns)
+
+
 def select_columns(
     table: Table,
     keys: Sequence[Key],
     convert: Callable[[object], object],  # Gives a DataFrame's cells one type
 ) -> Dataset:
     """Just the columns `keys` of `table`, in that order."""
+    positions = find_columns(column_names(table), keys)
     if isinstance(table, Dataset):
-        names = [table.column_names[position] for position in find_columns(table.column_names, keys)]
-        return table.with_format(None).select_columns(names)
-    if not isinstance(table, pd.DataFrame):
-        raise ValueError(f"Expected a DataFrame or Dataset, got a {type(table).__name__}; load the rows into one.")
-    columns = [table.iloc[:, position] for position in find_columns(list(table.columns), keys)]
+        return table.with_format(None).select_columns([table.column_names[position] for position in positions])
+    columns = [table.iloc[:, position] for position in positions]
     names = [str(column.name) for column in columns]
     if len(set(names)) < len(names):  # pandas allows that, and Arrow does not.
         names = ["text", "label", *map(str, range(2, len(names)))]
