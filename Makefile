@@ -5,6 +5,7 @@ CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 WITH_QUARTO = "$(CONDA)" run -p "$(QUARTO_ENV)"
 
 .PHONY: demo test docs bench lint install quarto
@@ -14,7 +15,7 @@ demo: $(INSTALLED)
 
 # With one GPU the tests run on virtual devices, which hide it, so those that need it get a run of their own.
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST)
 	@if [ "$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count())')" = 1 ]; then \
 		BLURR_MP_TEST_DEVICES=cuda $(BIN)/pytest -m gpu; \
 	fi
@@ -23,8 +24,10 @@ docs: $(INSTALLED) quarto
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(WITH_QUARTO) "$(CURDIR)/$(BIN)/nbdev-docs"
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(WITH_QUARTO) "$(CURDIR)/$(BIN)/nbdev-readme"
 
+# After the tables come the cases of the tests' matrices that `make test` leaves out.
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py
+	BLURR_MP_TEST_SWEEPS=1 $(PYTEST) -m sweep
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

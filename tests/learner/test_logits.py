@@ -64,6 +64,7 @@ def test_asking_may_be_a_property():
     assert plans[0] is plans[1] is plans[2]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 @pytest.mark.parametrize("event", ["after_backward", "before_step", "after_step", "after_batch"])
 def test_an_unannounced_reader_gets_the_logits_of_the_step(family, event):

@@ -90,6 +90,7 @@ def test_smoothing_and_token_metrics(family):
     assert_same(list(learn.validate()[1:3]), expected)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("family", ["gpt2", "phi", "t5"])
 @pytest.mark.parametrize(
     ("method", "half", "error"), [("to_fp16", torch.float16, 3e-3), ("to_bf16", torch.bfloat16, 2e-2)]

@@ -118,6 +118,7 @@ def test_t5_under_fp16_recommends_bf16():
         learner(model, batches(model)).to_fp16().validate()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("method", [None, "to_fp16", "to_bf16"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_checkpoints_are_promoted(dtype, method):
@@ -136,6 +137,7 @@ def test_half_checkpoints_are_promoted(dtype, method):
     assert learn.get_preds(dl=data)[0].isfinite().all()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("family", ["gpt2", "t5", "llama"])
 @pytest.mark.parametrize("frozen", [1, -2, -1])
 def test_frozen_stages(family, frozen):

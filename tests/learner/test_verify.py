@@ -256,6 +256,7 @@ def test_a_loss_with_a_memory_is_called_only_for_real_batches():
     assert calls == [6, 6, 1]
 
 
+@pytest.mark.thinned
 @pytest.mark.virtual
 @pytest.mark.parametrize("options", [{}, {"checkpointing": True}], ids=str)
 @pytest.mark.parametrize("length", [10, 64])

@@ -128,6 +128,7 @@ def measured_peaks(family, callback):
     return [peak - before for peak, before in zip(run.peak_bytes, held, strict=False)]
 
 
+@pytest.mark.thinned
 @pytest.mark.virtual
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.parametrize("headroom", [0, 0.3])

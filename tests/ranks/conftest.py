@@ -4,13 +4,14 @@ The world has as many ranks as the test's `layout` parameter needs, or else as t
 
 The ranks are on the CPU, over gloo. A test that is marked `virtual_too` runs a second time on the virtual devices,
 whose backend keeps NCCL's rules, and must leave no collective unwaited there. One marked `virtual` runs only there.
-With `BLURR_MP_RANK_DEVICES=vgpu`, they all do.
+With `BLURR_MP_RANK_DEVICES=vgpu`, they all do. If a `virtual_too` test is `thinned`, its run on the CPU is a sweep.
 """
 
 import inspect
 import os
 
 import pytest
+from hardware import vgpu
 from pool import BACKENDS, Pool
 from spreading import world_size
 
@@ -24,16 +25,18 @@ def pytest_generate_tests(metafunc):
     test = metafunc.definition
     if test.get_closest_marker("on_ranks") or "pool" in inspect.signature(metafunc.function).parameters:
         virtual = pytest.param("vgpu", marks=pytest.mark.virtual)
-        kinds = ["cpu", virtual] if test.get_closest_marker("virtual_too") else ["cpu"]
+        second = pytest.param("cpu", marks=pytest.mark.sweep) if vgpu and test.get_closest_marker("thinned") else "cpu"
+        kinds = [second, virtual] if test.get_closest_marker("virtual_too") else ["cpu"]
         if test.get_closest_marker("virtual") or os.environ.get("BLURR_MP_RANK_DEVICES") == "vgpu":
             kinds = [virtual]
         metafunc.parametrize("pool", kinds, indirect=True)
 
 
 @pytest.fixture(scope="session")
-def pools():
+def pools(tmp_path_factory):
     """One for each kind of device. Their ranks start at first use."""
-    pools = {kind: Pool(kind) for kind in BACKENDS}
+    traces = tmp_path_factory.mktemp("traces")
+    pools = {kind: Pool(kind, traces) for kind in BACKENDS}
     yield pools
     for pool in pools.values():
         pool.close()

@@ -6,6 +6,8 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import cache
+from multiprocessing.connection import wait
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -36,17 +38,28 @@ def torchrun(ranks, *arguments, port=None):
     ]
 
 
+@cache
+def _forker():
+    """It ends with its input, and so with this process."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, HERE / "forked.py"]
+    return subprocess.Popen(command, cwd=HERE, env=environment(), start_new_session=True, **pipes)
+
+
 def run_ranks(ranks, folder, *arguments, timeout):
     """Each rank's status and output. There is no launcher, which would end the others as soon as one fails."""
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    command = [sys.executable, HERE / "forked.py", str(ranks), *arguments]
-    options = {"cwd": folder, "env": environment() | address, "stdout": subprocess.PIPE, "start_new_session": True}
-    with subprocess.Popen(command, **options) as parent:
-        try:
-            statuses = json.loads(parent.communicate(timeout=timeout)[0])
-        except BaseException:
-            os.killpg(parent.pid, signal.SIGKILL)
-            raise
+    job, forker = {"ranks": ranks, "folder": folder, "arguments": arguments, "address": address}, _forker()
+    try:
+        print(json.dumps(job, default=str), file=forker.stdin, flush=True)
+        if not wait([forker.stdout], timeout):
+            raise subprocess.TimeoutExpired(arguments, timeout)
+        statuses = json.loads(forker.stdout.readline())
+    except BaseException:
+        _forker.cache_clear()
+        with forker:
+            os.killpg(forker.pid, signal.SIGKILL)
+        raise
     return statuses, [Path(folder, f"rank{rank}.log").read_text() for rank in range(ranks)]
 
 

@@ -57,10 +57,10 @@ def pickled_call(function, arguments):
 
 
 class Pool:
-    """Runs functions on ranks whose devices are of one `kind`, a key of `BACKENDS`."""
+    """Runs functions on ranks whose devices are of one `kind`, a key of `BACKENDS`. They share dry runs in `traces`."""
 
-    def __init__(self, kind):
-        self.kind = kind
+    def __init__(self, kind, traces):
+        self.kind, self.traces = kind, traces
         self.server = None
 
     def run(self, size, function, **arguments):
@@ -83,7 +83,7 @@ class Pool:
     def _start(self):
         self.connection, theirs = Pipe()
         with theirs:
-            command = [sys.executable, __file__, self.kind, str(theirs.fileno())]
+            command = [sys.executable, __file__, self.kind, self.traces, str(theirs.fileno())]
             root = Path(__file__).parents[2]
             self.server = subprocess.Popen(command, cwd=root, env=environment(), pass_fds=[theirs.fileno()])
 
@@ -122,6 +122,9 @@ def work(connection, kind, rank, size, port):
             connection.send(traceback.format_exc())
         else:
             connection.send(None)
+        function = arguments = None
+        gc.collect()
+        gc.freeze()  # What is left are caches, which would slow every later collection.
 
 
 class World:
@@ -167,7 +170,7 @@ class World:
             process.join()
 
 
-def serve(kind, client):
+def serve(kind, traces, client):
     warnings.simplefilter("ignore", FutureWarning)
     if kind == "vgpu":
         sys.path.insert(0, "tools")
@@ -175,7 +178,9 @@ def serve(kind, client):
         import_module("vgpu.distributed")
     for name in PRELOADED:
         import_module(name)
+    import_module("shared_traces").share_traces(traces)
     gc.freeze()  # A collection would make each rank copy the memory that it shares with this process.
+    gc.set_threshold(50_000)
     worlds = {}
     try:
         while True:
@@ -193,4 +198,4 @@ def serve(kind, client):
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], Connection(int(sys.argv[2])))
+    serve(sys.argv[1], Path(sys.argv[2]), Connection(int(sys.argv[3])))

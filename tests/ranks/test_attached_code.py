@@ -57,6 +57,7 @@ def normalize_gradients(model):
         model.transformer.get_parameter(name).register_hook(lambda grad: grad.flip(0) / grad.norm())
 
 
+@pytest.mark.thinned
 @on_ranks
 @pytest.mark.virtual_too
 @layouts(*BASIC, SHARD | TP)

@@ -189,9 +189,9 @@ def test_no_rank_runs_ahead_of_the_one_that_writes(layout):
     learn = spread(model, batches(model)[:1], layout)
     Path("written").touch()
     learn.fit(1)
-    mapped, gather = saving._mapped, saving.DTensor.full_tensor
+    mapped, gather = saving.mapped_copy, saving.DTensor.full_tensor
     with (
-        mock.patch.object(saving, "_mapped", write_slowly),
+        mock.patch.object(saving, "mapped_copy", write_slowly),
         mock.patch.object(saving.DTensor, "full_tensor", note_gather),
     ):
         learn.save("slow", with_opt=False)

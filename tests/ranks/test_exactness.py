@@ -42,6 +42,7 @@ def test_the_routers_loss_is_the_whole_batchs(layout):
     assert_trains_exactly(with_router_loss(), in_layout(layout), loss=own_loss)
 
 
+@pytest.mark.thinned
 @pytest.mark.virtual_too
 @layouts(OVERLAP)
 def test_the_routers_loss_with_sliced_attention(layout):
@@ -105,6 +106,7 @@ def hooked(hook):
     return model
 
 
+@pytest.mark.thinned
 @pytest.mark.virtual_too
 @layouts(SHARD, OVERLAP)
 def test_verify_turns_a_faulty_shortcut_off_on_all_ranks(layout):

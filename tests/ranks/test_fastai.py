@@ -36,6 +36,7 @@ def test_freezing_then_unfreezing(layout):
     assert_like_stock_fastai(layout, script=script)
 
 
+@pytest.mark.thinned
 @layouts(*BASIC, SHARD | TP, DP | PP)
 @pytest.mark.virtual_too
 def test_accumulating_and_clipping(layout):
@@ -60,6 +61,7 @@ def test_a_step_that_is_put_off(layout):
     assert_like_stock_fastai(layout, cbs=[SkipFirstStep])
 
 
+@pytest.mark.thinned
 @layouts(*BASIC)
 @pytest.mark.virtual_too
 def test_a_loss_and_a_callback_that_couple_rows(layout):
@@ -97,6 +99,7 @@ def test_lamb_under_nccls_rules(layout):
     assert_like_stock_fastai(layout, family="llama", opt_func=Lamb, atol=2e-4)
 
 
+@pytest.mark.thinned
 @layouts(SHARD | {"offload_optimizer": True})
 @pytest.mark.virtual_too
 def test_an_offloaded_optimizer(layout):

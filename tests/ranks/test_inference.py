@@ -9,6 +9,7 @@ from zoo import batch, batches, tiny
 pytestmark = pytest.mark.on_ranks
 
 
+@pytest.mark.thinned
 @layouts(DP, SHARD, TP)
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_generate(family, layout):
@@ -22,6 +23,7 @@ def test_generate(family, layout):
         assert torch.equal(found.cpu(), trained.eval().generate(**prompts, **options))
 
 
+@pytest.mark.thinned
 @layouts(PP)
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_a_pipeline_refuses_to_generate(family, layout):
@@ -32,6 +34,7 @@ def test_a_pipeline_refuses_to_generate(family, layout):
         learn.model.eval().generate(**batch(model)[0])
 
 
+@pytest.mark.thinned
 @layouts(SHARD, PP, TP)
 @pytest.mark.virtual_too
 def test_the_spread_model_is_used_again(layout):

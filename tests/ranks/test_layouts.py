@@ -56,6 +56,7 @@ def test_one_axis(family, layout):
     assert_matches(tiny(family), layout)
 
 
+@pytest.mark.thinned
 @layouts(*TWO_AXES)
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_two_axes(family, layout):
@@ -68,6 +69,7 @@ def test_every_layout_under_nccls_rules(layout):
     assert_matches(tiny("gpt2" if "dp" in layout else "t5"), layout)
 
 
+@pytest.mark.thinned
 @layouts(PP | {"pp": 3}, PP | {"pp": 4}, SHARD | {"dp": 3})
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_a_long_axis(family, layout):
@@ -96,6 +98,7 @@ def test_a_classifier(layout):
     assert_matches(tiny("gpt2", labels=3), layout)
 
 
+@pytest.mark.thinned
 @layouts(SHARD, PP, OVERLAP)
 @pytest.mark.virtual_too
 def test_checkpointing(layout):

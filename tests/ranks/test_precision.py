@@ -26,6 +26,7 @@ def assert_updates(learn, before, trained, tolerance):
     assert {name: error for name, error in errors.items() if not error < tolerance} == {}
 
 
+@pytest.mark.thinned
 @layouts(DP, TP, DP | PP)
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_bf16(family, layout):
@@ -47,6 +48,7 @@ def test_bf16(family, layout):
     assert_updates(learn, before, trained, tolerance=0.2 if family == "t5" else 0.04)
 
 
+@pytest.mark.thinned
 @layouts(*BASIC)
 @pytest.mark.virtual_too
 def test_an_overflow_on_one_rank_skips_the_step_on_all(layout):
