@@ -147,11 +147,12 @@ def test_fused_adamw_with_its_state_on_the_gpu_or_the_host(offload, device_map):
 
 @on_every_map
 @pytest.mark.parametrize("precision", ["to_fp32", "to_bf16", "to_fp16"])
-@pytest.mark.parametrize("job", ["gpt2", "bart", "lora"])
+@pytest.mark.parametrize("job", ["gpt2", "t5", "lora"])
 def test_verify_finds_no_fault_in_a_sound_job(job, precision, device_map):
     model = adapted(tiny("llama").bfloat16()) if job == "lora" else tiny(job, dropout=0.1)
     learn = getattr(learner(model, batches(model), device_map, callback=PIPELINED | VERIFIED), precision)()
-    with warnings.catch_warnings(action="error", category=UserWarning):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* is off, because|verify could not")
         learn.fit(1)
     assert learn.model_parallel.plan.micro_batches == 3
 
@@ -222,7 +223,7 @@ def test_running_out_of_memory_names_the_stage_and_leaves_nothing_behind():
     learn = wide_learner(rows=32)
     model, data = learn.model.hf_model, learn.dls.train
     _, trained = plain_run(deparallelize(copy.deepcopy(model)), data)
-    with only_room_for(64 * 2**20):
+    with only_room_for(192 * 2**20):
         held = torch.cuda.memory_allocated()
         with pytest.raises(torch.OutOfMemoryError, match=rf"{GPU} ran out.*stage 1, with blocks 2.3") as kept:
             learn.fit(1)

@@ -18,6 +18,7 @@ from oracle import VERIFIED, Record, assert_same, own_loss, plain_loss, plain_ru
 from zoo import VOCAB, batch, batches, tiny, with_router_loss
 
 from blurr_mp.engines.readings import Fingerprinter, Part
+from blurr_mp.engines.untouched import activations_on_host
 from blurr_mp.objectives import fused_loss
 from blurr_mp.objectives.scoring import Scoring
 from blurr_mp.planning.choices import Choices
@@ -347,3 +348,15 @@ def test_features_that_a_hook_collects_line_up_with_the_predictions():
     model.bert.pooler.register_forward_hook(lambda module, args, output: features.append(output.cpu()))
     learner(model, data, use_devices(2)).get_preds(dl=data)
     assert_same(torch.cat(features), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_what_waits_on_the_host_comes_back_with_its_strides(rows):
+    """The mask that CUDA's memory-efficient attention saves has padded rows, and its backward kernel needs them."""
+    padded = torch.randn(rows + 1, 1, 5, 8, device=use_devices(1)[0], requires_grad=True)
+    mask = padded[1:, ..., :5].expand(rows, 4, 5, 5)
+    with activations_on_host([]):
+        result = mask.sin()
+    saved = result.grad_fn._saved_self
+    assert saved.data_ptr() != mask.data_ptr()
+    assert saved.stride() == mask.stride() and torch.equal(saved, mask)
