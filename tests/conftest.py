@@ -8,6 +8,7 @@ import gc
 import os
 from collections import defaultdict
 
+import datasets
 import pytest
 import torch
 from hardware import KIND, vgpu
@@ -74,8 +75,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def fresh_machine(tmp_path, monkeypatch):
+def fresh_machine(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.getbasetemp() / "datasets")
     gc.collect()
     gc.freeze()  # Modules and caches would make every later collection take up to a second.
     if vgpu:

@@ -38,7 +38,7 @@ def _tokens(inputs: Mapping[str, Any]) -> Tensor:
             return found
     raise ValueError(f"The batch has the inputs {list(inputs)}, and no tensor 'input_ids' among them.")
 
-# %% ../../nbs/step/batches.ipynb #79f1d87f
+# %% ../../nbs/step/batches.ipynb #703737c0
 @dataclass(frozen=True)
 class Batch:
     """A batch or a micro-batch, on the host."""
@@ -60,6 +60,14 @@ class Batch:
     @property
     def padded(self) -> bool:
         return "attention_mask" in self.inputs and not bool(self.inputs["attention_mask"].all())
+
+    @property
+    def packed(self) -> bool:
+        """Whether transformers takes some row for several, because its positions do not simply count up."""
+        positions = self.inputs.get("position_ids")
+        if self.inputs.get("attention_mask") is not None or not isinstance(positions, Tensor) or positions.dim() != 2:
+            return False
+        return bool((positions.diff() != 1).any())
 
     def take(self, positions: Sequence[int]) -> Batch:
         """The rows at `positions`, without the columns on the right that none of them needs."""
@@ -160,7 +168,7 @@ def make_batch(core: Any, structure: Structure, inputs: object, targets: Sequenc
             named.setdefault("decoder_attention_mask", mask)
     return Batch(named, host_targets, tuple(range(len(tokens))), structure.per_token)
 
-# %% ../../nbs/step/batches.ipynb #69c2bcf6
+# %% ../../nbs/step/batches.ipynb #60598afd
 def check_inputs(core: Any, batch: Batch) -> None:
     """Refuse a token or a position for which the model has no embedding, and rows whose ends it cannot find."""
     ids = batch.inputs.get("input_ids")
@@ -170,12 +178,20 @@ def check_inputs(core: Any, batch: Batch) -> None:
             f"The batch has the token id {int(bad[0])}, and the model has {vocab} embeddings. Use the model's own "
             "tokenizer, or call resize_token_embeddings before making the Learner."
         )
+    types, n_types = batch.inputs.get("token_type_ids"), getattr(core.config, "type_vocab_size", None)
+    if types is not None and isinstance(n_types, int) and 0 < n_types <= int(types.max()):
+        raise ValueError(
+            f"The batch has the token type {int(types.max())}, and the model has embeddings for {n_types}. Use the "
+            "model's own tokenizer, or take 'token_type_ids' out of its model_input_names."
+        )
     if not batch.per_token and len(batch.rows) > 1 and finds_last_token(core) and pad_token_id(core) is None:
         raise ValueError(
             f"{type(core).__name__} finds each row's last token by the padding after it, and its config has no "
             "pad_token_id. Set hf_model.config.pad_token_id = hf_tokenizer.pad_token_id."
         )
     length = max(batch.sizes.length, batch.sizes.target_length)
+    if batch.packed:
+        length = int(batch.inputs["position_ids"].max()) + 1
     limit = position_limit(core)
-    if limit and length > limit and "position_ids" not in batch.inputs:
+    if limit and length > limit and (batch.packed or "position_ids" not in batch.inputs):
         raise ValueError(f"The batch has rows of {length} tokens, and the model has {limit} positions. Set max_length.")

@@ -1,5 +1,6 @@
 """JSON Lines goes to disk, and comes back as exactly the values in the file."""
 
+import copy
 import gzip
 import json
 import os
@@ -68,6 +69,15 @@ def test_cells_are_the_values_in_the_file(name, monkeypatch):
     assert repr(list(table)) == repr([row | {"late": row.get("late")} for row in ROWS])  # With order and types
 
 
+@pytest.mark.parametrize(
+    "cells", [[["a", "1"], []], [[1], [-2]], [[1], [2**63]], [[1, 0.5], [True, None, "1"]], [["a"], [1]], [[], "a"]]
+)
+def test_flat_lists_keep_their_items(cells):
+    table = read("\n".join(json.dumps({"text": cell}) for cell in [*cells, None]))
+    assert repr(table["text"][:]) == repr([*cells, None])
+    assert isinstance(table.features["text"], datasets.List) == (cells[-1] != "a")
+
+
 def test_parse_is_given_those_values(gpt2, monkeypatch):
     seen = []
     plain = Classification.parse
@@ -123,12 +133,22 @@ def test_a_second_run_neither_parses_nor_tokenizes(gpt2, monkeypatch):
         dls = HFDataLoaders.from_file("a.jsonl", gpt2, "classification", valid_pct=0, **options)
         return [dls.train_ds.decode(sample) for sample in dls.train_ds]
 
-    Path("a.jsonl").write_text(PAIRS.replace('"a"', '"a b"'))
-    assert texts() == [("a b", "x"), ("b", "y")]
+    Path("a.jsonl").write_text(PAIRS.replace('"a"', '"a b c"'))
+    assert texts() == [("a b c", "x"), ("b", "y")]
     monkeypatch.setattr(json_lines, "_copy", never)
-    assert texts(max_length=1) == [("a", "x"), ("b", "y")]
+    assert texts(max_length=2) == [("a b", "x"), ("b", "y")]
     monkeypatch.setattr(Classification, "encode", never)
-    assert texts() == [("a b", "x"), ("b", "y")]
+    assert texts() == [("a b c", "x"), ("b", "y")]
+
+
+def test_another_template_is_not_served_from_the_cache(gpt2):
+    tokenizer = copy.deepcopy(gpt2)
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    Path("a.jsonl").write_text(json.dumps({"messages": messages}) * 2)
+    for mark in "!?":
+        tokenizer.chat_template = "{% for m in messages %}{{ m.content }}" + mark + "{{ eos_token }}{% endfor %}"
+        ids, _ = HFDataLoaders.from_file("a.jsonl", tokenizer, "chat").train_ds[0]
+        assert tokenizer.decode(ids, skip_special_tokens=True) == f"a{mark}b{mark}"
 
 
 def test_a_changed_file_is_read_again_even_with_the_same_size_and_time():
@@ -139,7 +159,9 @@ def test_a_changed_file_is_read_again_even_with_the_same_size_and_time():
     assert read_table(Path("a.jsonl"), [])["text"] == ["a", "c"]
 
 
-@pytest.mark.parametrize("later", [PAIRS.replace('"b"', '"c"'), PAIRS.replace("label", "new"), PAIRS.replace('"b"', "7")])
+@pytest.mark.parametrize(
+    "later", [PAIRS.replace('"b"', '"c"'), PAIRS.replace("label", "new"), PAIRS.replace('"b"', "7")]
+)
 def test_a_file_that_changes_while_it_is_read_is_not_cached(later, monkeypatch):
     survey = json_lines._survey
     with monkeypatch.context() as patch:
@@ -151,8 +173,8 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(later, monkeypatch):
 
 def test_of_several_readers_one_writes(monkeypatch):
     copies = []
-    copy = json_lines._copy
-    monkeypatch.setattr(json_lines, "_copy", lambda *args: copies.append(1) or copy(*args))
+    real = json_lines._copy
+    monkeypatch.setattr(json_lines, "_copy", lambda *args: copies.append(1) or real(*args))
     Path("a.jsonl").write_text(PAIRS * 5000)
     with ThreadPoolExecutor(4) as pool:
         tables = list(pool.map(lambda _: read_table(Path("a.jsonl"), []), range(4)))
