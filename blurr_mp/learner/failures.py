@@ -20,7 +20,21 @@ from .events import LOOP_CANCELS
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/failures.ipynb #d44c7871
+# %% ../../nbs/learner/failures.ipynb #e6c5be8d
+def _release_frames(error: BaseException) -> None:
+    """Make the traceback let go of the step's activations, since a notebook keeps the last error."""
+    traceback.clear_frames(error.__traceback__)
+    # A cleared frame still has its function's closure, in which a module with hooks keeps its arguments.
+    entries = [] if error.__traceback__ is None else [error.__traceback__]
+    while entries and (following := entries[-1].tb_next) is not None:
+        entries.append(following)
+    first = next((at for at, entry in enumerate(entries) if at and entry.tb_frame.f_code.co_freevars), None)
+    if first is not None:
+        error.add_note("It was raised within:\n" + "".join(traceback.format_tb(entries[first])))
+        for entry in entries[first - 1 :]:
+            entry.tb_next = None
+
+
 class CleanFailures:
     """Makes the contexts in which one engine's steps run."""
 
@@ -40,7 +54,7 @@ class CleanFailures:
             self.engine.abandon_step()
             self.forget_batch()
             if isinstance(error, torch.OutOfMemoryError):
-                traceback.clear_frames(error.__traceback__)  # The frames hold the step's activations.
+                _release_frames(error)
                 if self._depth == 1 and not isinstance(error, MemoryShortage):
                     raise StepOutOfMemory(self.engine.explain(error)) from error
             raise

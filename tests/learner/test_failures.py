@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import traceback
 
 import pytest
 import torch
@@ -82,6 +83,24 @@ def test_running_out_of_memory_names_the_stage_and_frees_the_step():
     gc.collect()
     assert kept.value
     assert allocated() == pytest.approx(held, abs=4096)
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_an_error_that_is_kept_holds_no_activation_of_a_late_block(checkpointing):
+    def run_out(module, args, output):
+        if not output.is_meta:
+            raise torch.OutOfMemoryError("vgpu:1 is full")
+
+    model = tiny("llama")
+    learn = learner(model, batches(model), {0: [0], 1: [1, 2, 3]}, callback={"checkpointing": checkpointing})
+    model.model.layers[3].mlp.register_forward_hook(run_out)
+    held = allocated()
+    with pytest.raises(torch.OutOfMemoryError, match="stage 1") as kept:
+        learn.fit(1)
+    gc.collect()
+    assert allocated() == pytest.approx(held, abs=4096)
+    assert "in run_out" in "".join(traceback.format_exception(kept.value))
 
 
 @pytest.mark.virtual

@@ -18,7 +18,18 @@ from fastai.callback.all import (
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from hardware import KIND
-from oracle import Record, assert_same, assert_trains_like_plain, devices_of, learner, plain_logits, plain_loss, weights
+from oracle import (
+    Record,
+    assert_same,
+    assert_trains_like_plain,
+    devices_of,
+    learner,
+    plain_logits,
+    plain_loss,
+    plain_run,
+    weights,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
 from zoo import batch, batches, tiny
 
 from blurr_mp.all import FusedAdamW, LMLoss, ModelParallelCallback, ModelParallelWrapper, hf_splitter
@@ -110,6 +121,29 @@ def test_an_overflow_skips_the_step():
     before, learn = weights(model), learner(model, batches(model)).to_fp16(init_scale=2.0**60)
     learn.fit(1)
     assert_same(weights(model), before, 0, 0)
+
+
+class LateCopies(TorchDispatchMode):
+    """As on CUDA, a copy to the host that nobody waits for has not arrived when it is read."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        is_late = func is torch.ops.aten._to_copy.default and kwargs.get("non_blocking") and not args[0].is_cpu
+        return torch.full_like(result, 3) if is_late and result.is_cpu else result
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["cpu_first", "cpu_last"])
+def test_fp16_with_a_stage_on_the_cpu_waits_for_its_copies(order):
+    model, scales = tiny("llama"), []
+    data = batches(model)[:2]
+    expected, _ = plain_run(model, data)
+    device_map = dict(zip(["cpu", 0][::order], ([0, 1], [2, 3]), strict=True))
+    watch = Callback(after_train=lambda cb: scales.append(cb.scaler.get_scale()))
+    learn = learner(model, data, device_map, cbs=[Record, watch], valid=[]).to_fp16(init_scale=128)
+    with LateCopies():
+        learn.fit(1)
+    assert_same(learn.record.steps, expected, rtol=0.05, atol=2e-3)
+    assert scales == [128]
 
 
 def test_t5_under_fp16_recommends_bf16():
