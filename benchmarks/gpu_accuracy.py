@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pandas as pd
 import torch
 import transformers as hf
 from fastai.callback.core import Callback
@@ -15,9 +16,10 @@ from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from peft import LoraConfig, get_peft_model
+from shrinking import blank_tokenizer
 from tables import choose, print_table
 
-from blurr_mp.all import FusedAdamW, LMLoss, ModelParallelCallback, hf_splitter
+from blurr_mp.all import DPOLoss, FusedAdamW, HFDataLoaders, LMLoss, ModelParallelCallback, hf_splitter
 from blurr_mp.cli.checks.speeds import device_rates
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tools"))
@@ -38,12 +40,20 @@ class Job:
     precision: str = "bf16"
     lora: bool = False  # Of rank 16 on every linear layer, over a bf16 base
     classifies: bool = False
+    packed: bool = False  # Each row holds four
+    dpo: bool = False  # Each two rows are a pair
     options: Mapping[str, object] = field(default_factory=dict)  # The callback's
 
     @property
     def title(self) -> str:
         words = [well_known.TITLES[self.model] + " classifier" * self.classifies, *["LoRA"] * self.lora, self.precision]
+        words += ["packed"] * self.packed + ["DPO"] * self.dpo
         return ", ".join([*words, *(f"`{name}={value}`" for name, value in self.options.items())])
+
+    def packed_loaders(self, ids: torch.Tensor) -> DataLoaders:
+        rows = pd.DataFrame({"input_ids": ids.reshape(4 * self.rows, -1).tolist() * 4})
+        options = {"valid_pct": 0, "bs": self.rows, "max_length": self.length, "pack": True}
+        return HFDataLoaders.from_df(rows, blank_tokenizer(), "causal_lm", **options)
 
     def learner(self, speeds: Mapping[str, float]) -> Learner:
         config = well_known.CONFIGS[self.model]()
@@ -56,9 +66,9 @@ class Job:
         if self.classifies:
             targets = targets[:, 0] % 2
         learn = Learner(
-            DataLoaders([(inputs, targets)] * 4, []),
+            self.packed_loaders(inputs["input_ids"]) if self.packed else DataLoaders([(inputs, targets)] * 4, []),
             model,
-            CrossEntropyLossFlat() if self.classifies else LMLoss(),
+            CrossEntropyLossFlat() if self.classifies else DPOLoss() if self.dpo else LMLoss(),
             opt_func=FusedAdamW,
             splitter=hf_splitter,
             train_bn=False,
@@ -81,6 +91,8 @@ JOBS = {
     "llama_8b_lora_kept": Job(model="llama_8b", lora=True, gib=72, rows=4, length=2048, options=KEPT),
     "llama_8b_lora_recomputed": Job(model="llama_8b", lora=True, gib=72, rows=4, length=2048, options=RECOMPUTED),
     "llama_8b_lora_tight": Job(model="llama_8b", lora=True, gib=24, rows=4, length=2048),
+    "llama_8b_lora_packed": Job(model="llama_8b", lora=True, packed=True, gib=24, rows=4, length=2048),
+    "llama_8b_lora_dpo": Job(model="llama_8b", lora=True, dpo=True, gib=24, rows=4, length=2048),
 }
 
 

@@ -10,21 +10,14 @@ from typing import Any
 
 import pandas as pd
 import torch
-import transformers as hf
 from families import FAILURES, Verdict, first_sentence, forked, verdict_on_error, warm_up
-from shrinking import PAD, VOCAB, families, shrunk
+from shrinking import VOCAB, blank_tokenizer, families, shrunk
 from tables import choose, print_table
-from tokenizers import Tokenizer, models
 
 from blurr_mp.all import HFDataLoaders, LMLoss, hf_learner
 
 LENGTHS = (23, 17, 14, 11, 9, 6)
 TOLERANCE = 5e-6
-
-
-def blank_tokenizer() -> Any:
-    vocabulary = {str(number): number for number in range(VOCAB)}
-    return hf.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel(vocabulary, "1")), pad_token=str(PAD))
 
 
 @torch.no_grad()

@@ -20,6 +20,7 @@ SECTIONS = {
     "one_device": 1,
     "two_ranks": 2,
     "families": 1,
+    "packing": 1,
     "conversations": 1,
 }
 

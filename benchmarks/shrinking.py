@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers as hf
+from tokenizers import Tokenizer, models
 from transformers.models.auto import modeling_auto
 
 VOCAB, PAD = 131, 1
@@ -138,6 +139,12 @@ def _configs(kind: str, model_type: str) -> Iterator[dict[str, Any]]:
         changes = _lowered(default, SIZES | variant) | fixed
         yield changes
         yield {name: value for name, value in changes.items() if name != "head_dim"}
+
+
+def blank_tokenizer() -> Any:
+    """For loaders of rows that are already tokenized."""
+    vocabulary = {str(number): number for number in range(VOCAB)}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel(vocabulary, "1")), pad_token=str(PAD))
 
 
 def batch(model: Any, lengths: tuple[int, ...], left: bool = False) -> Batch:

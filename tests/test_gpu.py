@@ -14,8 +14,19 @@ from contextlib import contextmanager
 import peft
 import pytest
 import torch
+from chats import (
+    PAIRS,
+    batches_in_order,
+    chat_loaders,
+    chat_model,
+    plain_dpo_loss,
+    quiet_learner,
+    reference_of,
+    unpacked,
+)
 from fastai.callback.all import Callback, GradientAccumulation, GradientClip
 from fastai.learner import load_learner
+from fastai.optimizer import SGD
 from hardware import KIND
 from oracle import (
     VERIFIED,
@@ -25,6 +36,7 @@ from oracle import (
     devices_of,
     joined,
     learner,
+    own_loss,
     plain_loss,
     plain_run,
     weights,
@@ -241,6 +253,32 @@ def test_bs_find_gives_a_size_that_fits():
         wide_learner(found).fit(1)
     with only_room_for(128 * 2**20), pytest.raises(torch.OutOfMemoryError):
         wide_learner(2 * found).fit(1)
+
+
+def task_learner(dls, model, device_map):
+    return quiet_learner(dls, model, cbs=[ModelParallelCallback(device_map, **PIPELINED), Record], opt_func=SGD, lr=0.1)
+
+
+@on_every_map
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral"])
+def test_packed_rows_train_like_unpacked_ones(family, device_map):
+    model, dls = chat_model(family), chat_loaders(max_length=80, pack=True, bs=3)
+    expected, _ = plain_run(model, list(map(unpacked, batches_in_order(dls))), loss=own_loss)
+    learn = task_learner(dls, model, device_map)
+    learn.fit(1)
+    assert_same(learn.record.steps, expected, atol=3e-5)
+    in_fp32 = learn.validate()[0]
+    assert task_learner(dls, model, device_map).to_bf16().validate()[0] == pytest.approx(in_fp32, rel=0.02)
+
+
+@on_every_map
+@pytest.mark.parametrize("lora", [False, True])
+def test_preferences_train_like_two_plain_models(lora, device_map):
+    model, dls = chat_model(lora=lora), chat_loaders(PAIRS, task="preference", bs=3)
+    expected, _ = plain_run(model, batches_in_order(dls), loss=plain_dpo_loss(reference_of(model)))
+    learn = task_learner(dls, model, device_map)
+    learn.fit(1)
+    assert_same(learn.record.steps, expected, atol=3e-5)
 
 
 def test_the_check_passes(capsys):

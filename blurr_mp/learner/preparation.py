@@ -101,7 +101,7 @@ def _promote_with_state(core: Any, names: list[str], opt: Any) -> None:
         stacklevel=2,
     )
 
-# %% ../../nbs/learner/preparation.ipynb #f263e6f8
+# %% ../../nbs/learner/preparation.ipynb #fd3f2080
 class Preparation:
     """Gets one engine ready for one `Learner`'s batches."""
 
@@ -193,16 +193,17 @@ class Preparation:
 
     def _job(self, batch: Batch, scoring: Scoring, sizes: Sizes) -> Job:
         optimizer, padded, keeps_logits = optimizer_cost(self.learn.opt), batch.padded, scoring.keeps_logits
-        padded |= batch.packed  # Either way, attention gets a mask.
+        packed = batch.packed or packs_rows(self.learn.dls.train)
         if any(isinstance(cb, GradientAccumulation) for cb in self.learn.cbs):
             optimizer = optimizer._replace(keeps_gradients=True)
         if self.planned is not None:  # Within a fit, the job only grows.
             sizes = Sizes(*map(max, sizes, self.planned.job.sizes))
             padded |= self.planned.job.padded
+            packed |= self.planned.job.packed
             keeps_logits |= self.planned.job.keeps_logits
         objective = None if scoring.objective is None else scoring.objective.for_planning()
         precision = precision_of(self.learn)
-        return Job(sizes, objective, precision, optimizer, keeps_logits=keeps_logits, padded=padded)
+        return Job(sizes, objective, precision, optimizer, keeps_logits=keeps_logits, padded=padded, packed=packed)
 
     def _request(self, job: Job) -> Request:
         opt, engine = self.learn.opt, self.engine

@@ -38,7 +38,7 @@ OPTIMIZERS = {
     "sgd": OptimizerCost(states=0, keeps_gradients=True),
 }
 
-# %% ../../nbs/planning/job.ipynb #7d7e6651
+# %% ../../nbs/planning/job.ipynb #315ed1d5
 @dataclass(frozen=True)
 class Job:
     """One training step."""
@@ -50,6 +50,7 @@ class Job:
     keeps_logits: bool = False
     may_fuse: bool = True  # False where the loss is not on the head's device, or a hook watches the head
     padded: bool = False  # Whether rows differ in length, so that attention needs a mask
+    packed: bool = False  # Whether a row holds several, so that attention needs a mask even for one row
     unfused_attention: frozenset[AttentionCall] | None = None  # None if no device was asked; all is then taken as fused
     is_guess: bool = field(default=False, compare=False)  # Whether its rows are longer than any that has come
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from hardware import vgpu
 from oracle import assert_same, weights
 
-from blurr_mp.all import ModelParallelCallback, plan_training
+from blurr_mp.all import DPOLoss, LMLoss, ModelParallelCallback, plan_training
 
 if vgpu is None:
     pytest.skip("needs the virtual devices", allow_module_level=True)  # Importing the benchmarks would load them.
@@ -75,6 +75,17 @@ def test_a_loss_on_the_whole_batchs_logits_is_predicted(family, parts):
 
     job, callback = SmallJob(family, vocab=3000), ModelParallelCallback(micro_batches=parts)
     step = train(job.build(), job.batch(), job.capacities, callback, loss_func=loss)
+    assert callback.plan.peak_bytes == pytest.approx(step.peak_bytes, rel=TOLERANCE)
+
+
+@pytest.mark.parametrize("kind", ["packed", "preferences"])
+def test_packed_rows_and_preferences_are_predicted(kind):
+    job, callback = SmallJob("llama", rows=4, length=256, lora=4), ModelParallelCallback(micro_batches=4)
+    inputs, labels = job.batch()
+    if kind == "packed":  # One such row needs a mask, as one that is padded does not.
+        inputs = {"input_ids": inputs["input_ids"], "position_ids": torch.arange(64).repeat(4, 4)}
+    loss = LMLoss() if kind == "packed" else DPOLoss()
+    step = train(job.build(), (inputs, labels), job.capacities, callback, loss_func=loss)
     assert callback.plan.peak_bytes == pytest.approx(step.peak_bytes, rel=TOLERANCE)
 
 

@@ -38,7 +38,7 @@ from ...step.transforms import StepSetup, transformed
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/planning/costs/tracing.ipynb #0f570c98
+# %% ../../../nbs/planning/costs/tracing.ipynb #acb15e1f
 class BlockMode(Enum):
     PLAIN = "plain"
     CHECKPOINTED = "checkpointed"
@@ -76,10 +76,10 @@ def _note_gradient(ledger: Ledger, param: Tensor) -> None:
 
 
 def _blank_batch(bare: Any, structure: Structure, job: Job) -> Batch:
-    """A micro-batch of the job's sizes. Where rows are padded it has some padding, so that attention gets a mask."""
+    """A micro-batch of the job's sizes. It has some padding where attention is to get a mask."""
     inputs = blank_inputs(bare, *job.sizes)
     is_trimmed = job.sizes.rows == 1 and job.objective is not None and job.objective.ignores_padding
-    if job.padded and not is_trimmed:
+    if job.packed or (job.padded and not is_trimmed):
         inputs["attention_mask"][-1, -1] = 0
     targets = torch.zeros(structure.logits_shape_for(job.sizes)[:-1], dtype=torch.long)
     return Batch(inputs, (targets,), tuple(range(job.sizes.rows)), structure.per_token)
