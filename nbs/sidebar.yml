@@ -5,9 +5,13 @@ website:
       - index.ipynb
       - section: Tutorials
         contents:
+          - tutorials/chat.ipynb
           - tutorials/gpt2.ipynb
           - tutorials/t5.ipynb
           - tutorials/entities.ipynb
+          - tutorials/questions.ipynb
+          - tutorials/masked_lm.ipynb
+          - tutorials/labels.ipynb
       - section: Guides
         contents:
           - guides/checking.ipynb
@@ -18,6 +22,8 @@ website:
           - guides/several_processes.ipynb
           - guides/saving.ipynb
           - guides/data.ipynb
+          - guides/conversations.ipynb
+          - guides/own_loss.ipynb
           - guides/errors.ipynb
           - guides/coming_from_blurr.ipynb
           - guides/performance.ipynb
