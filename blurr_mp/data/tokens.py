@@ -38,7 +38,7 @@ def pad_rows(rows: Sequence[Any], value: int) -> Tensor:
         line[: len(row)] = np.asarray(row)
     return torch.from_numpy(padded)
 
-# %% ../../nbs/data/tokens.ipynb #604e1b80
+# %% ../../nbs/data/tokens.ipynb #541c02e9
 def _check_characters(text: str) -> None:
     try:
         text.encode()
@@ -67,6 +67,8 @@ def as_text(value: object) -> str:
             f"Expected one text or label in each cell, got a {type(value).__name__}. Several labels a row are for the "
             "task 'multi_label', a list of words for 'token_classification', and two texts go in two columns."
         )
+    if isinstance(value, Tensor):  # One number, which would be written as "tensor(1.)"
+        value = value.item()
     return "" if pd.isna(value) else str(value)
 
 # %% ../../nbs/data/tokens.ipynb #3051d6b2

@@ -37,7 +37,7 @@ def _spread(cells: list[Any], position: int) -> list[Any]:
         return cells
     return [*cells[:position], *cells[position], *cells[position + 1 :]]
 
-# %% ../../nbs/tasks/row_task.ipynb #d35dc13f
+# %% ../../nbs/tasks/row_task.ipynb #ca27f63c
 @dataclass
 class RowTask(Task):
     """A task with one or two texts in each row, and one output for the whole row."""
@@ -106,7 +106,8 @@ class RowTask(Task):
         dropped = [not part.is_test and not all(map(str.strip, pair)) for pair in part.inputs]
         remark = f"Dropped {{rows}} with an empty {self.columns[0]!r} or {self.columns[1]!r}."
         encoded |= {"dropped": dropped, "remark": [remark if is_dropped else "" for is_dropped in dropped]}
-        return encoded | self.encoder.encode_pairs(part.inputs)._asdict()
+        pairs = self.encoder.encode_pairs(part.inputs)
+        return encoded | {"ids": pairs.ids, "type_ids": pairs.type_ids, "truncated": pairs.truncated}
 
     def sample(self, fields: Mapping[str, Tensor], labelled: bool) -> Sample:
         sample = super().sample(fields, labelled)

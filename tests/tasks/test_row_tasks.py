@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import transformers as hf
 from datasets import ClassLabel, Dataset, List
 from encoders import FRAME, MOODS, TEXTS, bert_tokenizer, encoder_loaders
@@ -23,6 +24,10 @@ def loaders(data, task="classification", tokenizer=TOKENIZER, **kwargs):
 
 def labelled(labels):
     return pd.DataFrame({"text": "w5", "label": pd.Series(labels, dtype=object)})
+
+
+def in_dataset(labels):
+    return Dataset.from_dict({"text": ["w5"] * len(labels), "label": labels})
 
 
 def targets(dls):
@@ -168,6 +173,34 @@ def test_labels_that_can_be_classes_stay_classes(labels, advice, capsys):
     assert (dls.task, dls.c) == ("classification", 2) and f"use the task '{advice}'" in capsys.readouterr().out
 
 
+def test_a_missing_flag_drops_only_its_row():
+    assert targets(loaders(labelled([[0, None, 0], [1, 1, 0], [0, 1, 0]]), "multi_label")) == [[1, 1, 0], [0, 1, 0]]
+
+
+def test_flags_in_tensors():
+    assert targets(loaders(labelled(list(torch.eye(3))))) == torch.eye(3).tolist()
+
+
+@pytest.mark.parametrize("kind", [tuple, set, lambda names: list(np.array(names, dtype=str))])
+def test_labels_as_pandas_writes_them(kind):
+    labelled([kind(names) for names in (["a, b", "c (d)"], ["c (d)"], [])]).to_csv("rows.csv")
+    dls = loaders("rows.csv", "multi_label")
+    assert (dls.vocab, targets(dls)) == (["a, b", "c (d)"], [[1, 1], [0, 1], [0, 0]])
+
+
+@pytest.mark.parametrize("dtype", [int, float, bool])
+def test_numpys_flags_as_pandas_writes_them(dtype):
+    labelled([list(row) for row in np.eye(3, dtype=dtype)]).to_csv("rows.csv")
+    assert targets(loaders("rows.csv", "multi_label")) == np.eye(3).tolist()
+
+
+def test_a_column_of_classes_for_the_other_tasks(capsys):
+    stars = in_dataset([1, 0, -1]).cast_column("label", ClassLabel(names=["1 star", "2 stars"]))
+    assert targets(loaders(stars, "regression")) == [[1], [0]]
+    assert "learns their numbers, from 0" in capsys.readouterr().out
+    assert loaders(stars.take(2), "multi_label").vocab == ["1 star", "2 stars"]
+
+
 CHAT = [{"Role": "user", "content": "Hello"}]
 
 
@@ -193,6 +226,21 @@ CHAT = [{"Role": "user", "content": "Hello"}]
         (FRAME, "classification", {"text_col": ("text", "second"), "max_length": 4}, "at least 5 tokens"),
         (FRAME, "seq2seq", {"label_col": ["label", "second"]}, "'seq2seq' takes one column"),
         (FRAME, "regression", {"label_col": []}, "list of columns is empty"),
+        (FRAME, "classification", {"chat_template": "chatml"}, "'chat_template' is no .* which has 'label_delim'\\."),
+        (FRAME, "classification", {"classes": ["pos", "neg", "odd"]}, "'classes' is no argument"),
+        (FRAME, "regression", {"label_delim": ";"}, "'regression', which has none"),
+        (FRAME, "masked_lm", {"batch_size": 2}, "'batch_size' .* which has 'mask_pct'\\."),
+        (in_dataset([None, {"a": 1}]), "classification", {}, "^Row 2: Expected one text or label"),
+        (in_dataset([None, {"a": 1}]), "multi_label", {}, "^Row 2: Expected one text or label"),
+        (
+            {"train": in_dataset(["a", "b"]), "validation": in_dataset([None, b"a"])},
+            "classification",
+            {},
+            "^In the validation split: Row 2: ",
+        ),
+        (labelled([[0, 1, 0], [1, 1, 0], [0, 1]]), "multi_label", {}, "Row 3: It has 2 labels, and needs a 0 or 1"),
+        (labelled([[0, 1, 0], [0, 2, 0], [1, 1, 0]]), "multi_label", {}, "Row 2: It has the label '2'"),
+        (labelled([[0, 0.5, 0], [1, 1, 0]]), "multi_label", {}, "Row 1: .*'0.5'.*'regression'"),
     ],
 )
 def test_refusals(data, task, options, message):
