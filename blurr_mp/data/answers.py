@@ -44,7 +44,7 @@ def _from_text(text: str, context: str) -> Any:
         return text
     raise ValueError(f'The answers {listing([source])} are not valid JSON. Write them as [{{"text": "..."}}].')
 
-# %% ../../nbs/data/answers.ipynb #52146da3
+# %% ../../nbs/data/answers.ipynb #63a087c1
 class Answer(NamedTuple):
     text: str
     start: int | None = None  # In characters, as the data gives it
@@ -71,9 +71,8 @@ def _answer(text: Any, start: Any = None) -> Answer:
 def _from_object(cell: Mapping[str, Any]) -> list[Answer]:
     values = {plain_name(key): value for key, value in cell.items() if value is not None}
     if "text" not in values:
-        raise ValueError(
-            f"The answers have no 'text', only {listing(cell) or 'nothing'}. Give 'text' and 'answer_start'."
-        )
+        filled = listing(key for key, value in cell.items() if value is not None) or "nothing"
+        raise ValueError(f"The answers have no 'text', only {filled}. Give 'text' and 'answer_start'.")
     texts = _as_list(values["text"])
     starts = _as_list(values.get("answer start", [])) or [None] * len(texts)
     if texts and len(texts) != len(starts):
@@ -93,13 +92,16 @@ def read_answers(cell: Any, context: str) -> list[Answer] | None:
         answers += _from_object(item) if isinstance(item, Mapping) else [_answer(item)]
     return [answer for answer in answers if answer.text.strip()]
 
-# %% ../../nbs/data/answers.ipynb #0a80d5b7
+# %% ../../nbs/data/answers.ipynb #b3c044da
 def with_offset(cell: object, start: object) -> object:
-    """`cell` with the offset `start`, if it is a plain answer."""
-    if pd.api.types.is_list_like(cell) or pd.isna(cell):
+    """`cell` with the offset `start`, if it is a plain answer; or with the offsets, if it is a list of such."""
+    given = _from_text(cell, context=cell) if isinstance(cell, str) else cell
+    if not pd.api.types.is_list_like(given):
+        return {"text": cell, "answer_start": start} if as_text(cell).strip() else cell
+    if any(isinstance(item, Mapping) for item in _as_list(given)):
         return cell
-    text = str(cell).strip()
-    return {"text": cell, "answer_start": start} if text and not _OPENS_STRUCTURE.match(text) else cell
+    starts = start if pd.api.types.is_list_like(start) else re.findall(r"-?[0-9.]+", as_text(start))
+    return {"text": given, "answer_start": starts}
 
 # %% ../../nbs/data/answers.ipynb #2836c86b
 class Place(NamedTuple):

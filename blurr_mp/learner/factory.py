@@ -50,12 +50,14 @@ def _set_up_padding(tokenizer: Any, model: Any) -> None:
     if model.can_generate() and model.generation_config.pad_token_id is None:
         model.generation_config.pad_token_id = tokenizer.pad_token_id
 
-# %% ../../nbs/learner/factory.ipynb #7196aaf7
-def _avoid_accidental_regression(config: PretrainedConfig, model_cls: type, asked: dict[str, Any]) -> None:
+# %% ../../nbs/learner/factory.ipynb #c14e7604
+def _settle_num_labels(config: PretrainedConfig, model_cls: type, asked: dict[str, Any]) -> None:
     loads_classifier = "ForSequenceClassification" in model_cls.__name__
     labels_were_given = "num_labels" in asked or "id2label" in asked
     was_classifier = any("Classification" in name for name in config.architectures or [])
     if loads_classifier and config.num_labels == 1 and not labels_were_given and not was_classifier:
+        config.num_labels = 2
+    if "ForQuestionAnswering" in model_cls.__name__ and not labels_were_given:
         config.num_labels = 2
 
 # %% ../../nbs/learner/factory.ipynb #26806d93
@@ -75,7 +77,7 @@ def _type_to_map(name: str | Path, config: PretrainedConfig, options: dict[str, 
         return "auto"
     return stored_weight_type(name, options)
 
-# %% ../../nbs/learner/factory.ipynb #14284b38
+# %% ../../nbs/learner/factory.ipynb #2d465494
 def get_hf_objects(
     name: str | Path,  # On the Hugging Face Hub, or a folder
     model_cls: Any,  # Such as `AutoModelForCausalLM`
@@ -98,7 +100,7 @@ def get_hf_objects(
 
     config_kwargs = hub_options(name, options, CONFIG_NAME) | config_kwargs
     config = options.pop("config", None) or AutoConfig.from_pretrained(name, **config_kwargs)
-    _avoid_accidental_regression(config, model_cls, config_kwargs)
+    _settle_num_labels(config, model_cls, config_kwargs)
     tokenizer_kwargs = hub_options(name, options, TOKENIZER_CONFIG_FILE) | (tokenizer_kwargs or {})
     tokenizer = AutoTokenizer.from_pretrained(name, **tokenizer_kwargs)
     loaded_as: torch.dtype | str = dtype or "auto"

@@ -251,8 +251,17 @@ def _read(core: PreTrainedModel) -> Structure:
         finds_spans=watched.finds_spans,
     )
 
-# %% ../../nbs/model/structure.ipynb #84ce5d10
+# %% ../../nbs/model/structure.ipynb #b2a87685
 _STRUCTURES: LRUCache[Hashable, Structure] = LRUCache(maxsize=64)
+
+
+def _check_span_head(core: PreTrainedModel) -> None:
+    name, n_outputs = type(core).__name__, core.config.num_labels
+    if name.endswith("ForQuestionAnswering") and n_outputs != 2:
+        raise ValueError(
+            f"{name} has num_labels={n_outputs}, and points at answers with two outputs, a start and an end. Load it "
+            "with num_labels=2, or use another class for data that has no questions."
+        )
 
 
 def fingerprint(core: PreTrainedModel) -> tuple[object, ...]:
@@ -275,6 +284,7 @@ def read_structure(model: nn.Module) -> Structure:
         except _Unreadable as error:
             raise ValueError(f"{type(core).__name__} cannot be split: {error}") from None
         except Exception as error:
+            _check_span_head(core)
             raise ValueError(
                 f"{type(core).__name__} cannot be split: its forward pass fails on a blank batch without data, which "
                 f"is how its parts are found. The error was {in_brief(error)}. {_ONE_DEVICE}"

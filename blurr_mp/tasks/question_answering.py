@@ -53,13 +53,13 @@ from .task import Data, Loss, Task, is_given
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/tasks/question_answering.ipynb #44f8d4d2
+# %% ../../nbs/tasks/question_answering.ipynb #de4244c7
 _EMPTY = "Dropped {rows} with an empty question or context."
 _ABSENT = "Dropped {rows} whose answer is not in the context."
 _PASSED_OVER = "In {rows}, one answer is not in the context and another is, which is used."
 _MENDED = "Mended {rows} whose answer was not at its offset, or differed in letter case or spacing."
 _GUESSED = "In {rows}, the answer has no offset and stands in several places; the first is used."
-_TOO_LONG = "In {rows}, no window holds the whole answer, so it cannot be learnt. Raise max_length or stride."
+_TOO_LONG = "In {rows}, no window holds the whole answer, so it cannot be learnt. Allow longer rows."
 
 
 class Question(NamedTuple):

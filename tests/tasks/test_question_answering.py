@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from datasets import Dataset
 from fastai.interpret import Interpretation
 from fastai.learner import load_learner
 from fastai.optimizer import SGD
@@ -90,6 +91,33 @@ def test_a_model_that_does_not_suit_is_refused():
         dls = HFDataLoaders.from_df(FRAME if columns else tagged, pieces_tokenizer(), task, *columns)
         with pytest.raises(ValueError, match=r"AutoModelFor(Token|Sequence)Classification"):
             hf_learner(dls, answerer("bert"))
+
+
+def test_a_classifiers_number_of_labels_is_not_taken_over():
+    tiny("bert", labels=3).save_pretrained("classifier")
+    pieces_tokenizer().save_pretrained("classifier")
+    assert get_hf_objects("classifier", hf.AutoModelForQuestionAnswering)[-1].qa_outputs.out_features == 2
+    with pytest.raises(ValueError, match=r"has num_labels=3.* Load it with num_labels=2"):
+        question_learner(hf.AutoModelForQuestionAnswering.from_pretrained("classifier"))
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"answers.text": [["too"], []], "answers.answer_start": [[8], []]},
+        {"answers": [["too"], []], "answer_start": [[8], []]},
+        {"answer_text": ["too", None], "answer_start": [8, None], "is_impossible": [False, True]},
+        {"answer": ["too", "saw"], "answer_start": [8, 4], "Is_Impossible": [0, 1]},
+    ],
+)
+def test_columns_beside_the_answers(columns):
+    rows = pd.DataFrame({"question": "why", "context": "too saw too"} | columns)
+    rows.to_csv("rows.csv")
+    rows.to_json("rows.jsonl", orient="records", lines=True)
+    for data in (rows, Dataset.from_pandas(rows), "rows.csv", "rows.jsonl"):
+        load = HFDataLoaders.from_file if isinstance(data, str) else HFDataLoaders.from_dataset
+        dls = load(data, pieces_tokenizer(), TASK, valid_pct=0)
+        assert [target.tolist() for _, target in dls.train_ds] == [[5, 5], [0, 0]]
 
 
 def test_token_types_go_to_the_models_that_have_them():
