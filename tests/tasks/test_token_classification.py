@@ -230,6 +230,11 @@ def test_a_model_that_does_not_suit_is_refused_before_it_moves(model, message):
     assert devices_of(model) == {"cpu"}
 
 
+def test_no_scores_without_validation_rows():
+    learn = tagging_learner(tagger("bert"), valid_pct=0)
+    assert [metric.value for metric in learn.metrics] == [None] * 3
+
+
 def test_a_model_with_the_tags_in_another_order():
     with pytest.warns(UserWarning, match="another order"):
         hf_learner(loaders(FRAME), tagger("bert", id2label=dict(enumerate(TAGS[::-1]))))
