@@ -1,4 +1,4 @@
-"""Old blurr's notebooks for token classification and for questions."""
+"""Old blurr's notebooks for token classification, for questions, and for scores of generated text."""
 
 from functools import partial
 from statistics import fmean
@@ -7,11 +7,14 @@ import pandas as pd
 import pytest
 import questions
 import tagging
+from datasets import ClassLabel, Dataset, List
 from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.transforms import ColReader, ColSplitter, ItemGetter
 from fastai.learner import Learner, load_learner
 from fastai.optimizer import SGD
 from oracle import assert_same, plain_run, weights
+from texts import word_tokenizer
+from zoo import tiny
 
 from blurr_mp import compat
 from blurr_mp.all import HFDataLoaders, hf_learner
@@ -174,3 +177,38 @@ def test_positions_from_another_tokenizer_are_refused():
     df = SQUAD.assign(start=1, end=6, is_valid=False)
     with pytest.raises(ValueError, match="Row 1: The tokens from 1 to before 6 are not within one text"):
         question_loaders(df, questions.pieces_tokenizer(), lambda row: (row.question, row.context), ["start", "end"])
+
+
+# Learners
+
+
+def test_a_taggers_learner_takes_a_datasets_own_tags():
+    name = saved(tagging.tagger("bert"), tagging.pieces_tokenizer())
+    numbered = TAGGED.assign(ner_tags=[list(map(LABELS.index, tags)) for tags in TAGGED.ner_tags])
+    rows = Dataset.from_pandas(numbered).cast_column("ner_tags", List(ClassLabel(names=LABELS)))
+    learn = compat.BlearnerForTokenClassification.from_data(rows, name, token_labels_attr="ner_tags")
+    assert learn.dls.vocab == LABELS
+    with pytest.raises(ValueError, match="Use blurr_predict_tokens"):
+        learn.blurr_predict("oslo")
+    with pytest.raises(ValueError, match=r"no column 'token_labels'.* token_labels_attr"):
+        compat.BlearnerForTokenClassification.from_data(rows, name)
+
+
+def test_questions_without_positions_are_refused():
+    name = saved(questions.answerer("bert"), questions.pieces_tokenizer())
+    with pytest.raises(ValueError, match="QAPreprocessor adds it"):
+        compat.BlearnerForQuestionAnswering.from_data(questions.FRAME, name)
+    with pytest.raises(ValueError, match="pre_process_squad adds it"):
+        compat.BlearnerForQuestionAnswering.from_dataframe(questions.FRAME, name)
+
+
+def test_learners_that_write_have_their_scores_and_methods():
+    rows = [{"text": "w5 w6", "summary": "w7", "is_valid": is_valid} for is_valid in (False, True)]
+    name = saved(tiny("t5"), word_tokenizer())
+    options = {"text_gen_kwargs": {"max_new_tokens": 2}, "dl_kwargs": {"bs": 1}}
+    learn = compat.BlearnerForSummarization.from_data(rows, name, **options)
+    learn.fit(1, cbs=[learn.get_metrics_cb(), compat.BlearnerForTranslation.get_metrics_cb()])
+    assert learn.recorder.metric_names[3:-1] == ["rouge1", "rouge2", "rougeL", "rougeLsum", "sacrebleu"]
+    (text,) = learn.generate("w5", max_new_tokens=2)
+    assert learn.blurr_summarize("w5") == [{"summary_texts": text}]
+    assert learn.blurr_translate("w5") == [{"translation_texts": text}]

@@ -164,12 +164,16 @@ def generate_dicts(
         return [{key: text} for text in texts]
     return [{key: texts[start : start + per_item]} for start in range(0, len(texts), per_item)]
 
-# %% ../../nbs/legacy/callbacks.ipynb #1bf2fe83
+# %% ../../nbs/legacy/callbacks.ipynb #ac3e514c
 class BaseModelCallback(Callback):
     """Adds a `ModelParallelCallback` with these arguments, unless the `Learner` has one, and blurr 1.x's methods."""
 
     order = ModelParallelCallback.order - 1
-    _methods: tuple[Callable[..., object], Callable[..., object]] = predict_dicts, generate_dicts
+    _methods: tuple[Callable[..., object], ...] = (
+        predict_dicts,
+        generate_dicts,
+        partial(generate_dicts, key="summary_texts"),
+    )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # It is made now, so that a bad option is refused at once.
@@ -190,9 +194,11 @@ class BaseModelCallback(Callback):
             learn.loss_func = _own_loss(core_of(learn.model), targets_of(learn.dls).problem)
         if not any(isinstance(cb, ModelParallelCallback) for cb in learn.cbs):
             learn.add_cb(fallback or ModelParallelCallback())
-        predict, generate = self._methods
+        predict, generate, summarize = self._methods
         learn.blurr_predict = partial(predict, learn)
         learn.blurr_generate = partial(generate, learn)
+        learn.blurr_summarize = partial(summarize, learn)
+        learn.blurr_translate = partial(generate_dicts, learn, key="translation_texts")
         learn.blurr_fill_mask = partial(fill_mask, learn)
         for name, method in getattr(find_task(learn.dls), "old_methods", {}).items():  # Those for tokens and questions
             setattr(learn, name, partial(method, learn))
@@ -201,7 +207,7 @@ class BaseModelCallback(Callback):
 class HF_BaseModelCallback(BaseModelCallback):
     """The same, with the results of blurr 0.x: tuples from `blurr_predict`, strings from `blurr_generate`."""
 
-    _methods = predict_tuples, generate_strings
+    _methods = predict_tuples, generate_strings, generate_strings
 
 # %% ../../nbs/legacy/callbacks.ipynb #ed92c4ae
 _ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
