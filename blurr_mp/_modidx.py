@@ -5065,6 +5065,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'blurr_mp/tasks/row_task.py'),
                                          'blurr_mp.tasks.row_task.RowTask.parse_label': ( 'tasks/row_task.html#rowtask.parse_label',
                                                                                           'blurr_mp/tasks/row_task.py'),
+                                         'blurr_mp.tasks.row_task.RowTask.predict': ( 'tasks/row_task.html#rowtask.predict',
+                                                                                      'blurr_mp/tasks/row_task.py'),
                                          'blurr_mp.tasks.row_task.RowTask.sample': ( 'tasks/row_task.html#rowtask.sample',
                                                                                      'blurr_mp/tasks/row_task.py'),
                                          'blurr_mp.tasks.row_task.RowTask.select': ( 'tasks/row_task.html#rowtask.select',

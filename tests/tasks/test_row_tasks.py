@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers as hf
 from datasets import ClassLabel, Dataset, List
-from encoders import FRAME, MOODS, TEXTS, bert_tokenizer, encoder_loaders
+from encoders import FRAME, MOODS, TEXTS, bert_tokenizer, encoder_loaders, encoder_model
 from fastai.data.all import CategoryBlock, ColReader, DataBlock
 from texts import word_tokenizer
 
-from blurr_mp.all import HFDataLoaders, HFTextBlock
+from blurr_mp.all import HFDataLoaders, HFTextBlock, hf_learner
 
 TOKENIZER = bert_tokenizer()
 
@@ -171,6 +171,15 @@ def test_numbers(capsys):
 def test_labels_that_can_be_classes_stay_classes(labels, advice, capsys):
     dls = loaders(labelled(labels))
     assert (dls.task, dls.c) == ("classification", 2) and f"use the task '{advice}'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("kind", "item"), [("multi_label", "w5"), ("pairs", ["w5", "w6"])])
+def test_predict_tells_of_the_inputs_that_it_leaves_out(kind, item, recwarn):
+    learn = hf_learner(encoder_loaders(kind), encoder_model(kind))
+    learn.predict(item)
+    assert not any("first of these" in str(warning.message) for warning in recwarn)
+    with pytest.warns(UserWarning, match="only the first of these 3"):
+        learn.predict([item] * 3)
 
 
 def test_a_missing_flag_drops_only_its_row():
