@@ -102,7 +102,7 @@ def test_the_samples_of_one_row_stay_in_one_split(capsys):
 
 
 def test_an_option_that_the_task_lacks_is_refused():
-    with pytest.raises(TypeError, match="width"):
+    with pytest.raises(ValueError, match="width"):
         HFDataLoaders.from_df(FRAME, word_tokenizer(), "causal_lm", width=2)
 
 
