@@ -52,7 +52,12 @@ def grouped_order(sizes: list[int], bs: int, rng: random.Random) -> list[int]:
         batches.insert(0, batches.pop(longest))
     return [row for batch in batches for row in batch] + order[n_in_full_batches:]
 
-# %% ../../nbs/data/batches.ipynb #07be1d9b
+# %% ../../nbs/data/batches.ipynb #72f82524
+def _as_one(rows: Tensor | list[Tensor]) -> Tensor:
+    """Stock `get_preds` gives lists of rows when its batches differ in length."""
+    return rows.cpu() if isinstance(rows, Tensor) else pad_rows(rows, 0)
+
+
 def _where_there_are_targets(predictions: Any, targets: Any, shift: bool = False) -> Any:
     """`predictions` with -100 wherever `targets` has it, if both are an id for each token.
 
@@ -78,7 +83,7 @@ def batch_device() -> torch.device:
         return CPU
     return torch.device(accelerator.type, local_rank) if num_distrib() > 1 else torch.device(accelerator.type)
 
-# %% ../../nbs/data/batches.ipynb #32753ed5
+# %% ../../nbs/data/batches.ipynb #774a4cb9
 class HFTextDL(TfmdDL):
     """Yields `({"input_ids": ..., "attention_mask": ...}, targets)` from samples that start with `TokenIds`."""
 
@@ -174,12 +179,12 @@ class HFTextDL(TfmdDL):
     def decode(self, b: tuple[Any, ...]) -> tuple[Any, ...]:
         """The batch with one tensor for its input, which fastai can take apart into rows."""
         inputs, *targets = super().decode(b)
-        if isinstance(inputs, Mapping):  # Stock `get_preds` gives lists of rows when its batches differ in length.
+        if isinstance(inputs, Mapping):
             if "attention_mask" in inputs:
-                padding = pad_rows(inputs["attention_mask"], 0) == 0
+                padding = _as_one(inputs["attention_mask"]) == 0
             else:
                 padding = packed_padding(inputs, self.encoders[0].pad_id)
-            inputs = pad_rows(inputs["input_ids"], 0).masked_fill(padding, IGNORED)
+            inputs = _as_one(inputs["input_ids"]).masked_fill(padding, IGNORED)
         if (size := self.rows_per_sample) > 1 and inputs.dim() == 2:
             inputs, *targets = (tensor.unflatten(0, (-1, size)) for tensor in (inputs, *targets))
         return TextBatch(inputs), *targets

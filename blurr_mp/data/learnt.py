@@ -71,7 +71,7 @@ def _whole_rows(tokenizer: Any, lessons: Sequence[Lesson]) -> Iterator[Labelled]
             labels[learnt.start : learnt.stop] = ids[learnt.start : learnt.stop]
         yield Labelled(ids, labels)
 
-# %% ../../nbs/data/learnt.ipynb #d445202e
+# %% ../../nbs/data/learnt.ipynb #2f39077e
 def _with_markers(row: Labelled, lesson: Lesson, opening: list[int], tokenizer: Any) -> Labelled:
     opening = [] if row.ids[: len(opening)] == opening else opening
     has_ended = tokenizer.eos_token is None or lesson.text.rstrip().endswith(tokenizer.eos_token)
@@ -79,15 +79,19 @@ def _with_markers(row: Labelled, lesson: Lesson, opening: list[int], tokenizer: 
     return Labelled(opening + row.ids + ending, [IGNORED] * len(opening) + row.labels + ending)
 
 
-def cut_row(row: Labelled, encoder: Encoder) -> Labelled:
-    """`row` in at most `max_length` tokens. A start token stays."""
+def _without(row: Labelled, start: int, count: int) -> Labelled:
+    stop = min(start + count, len(row.ids) - 1) if start == 0 else start + count  # No row becomes empty.
+    ids, labels = (values[:start] + values[stop:] for values in (row.ids, row.labels))
+    return Labelled(ids, labels, is_truncated=len(ids) < len(row.ids))
+
+
+def cut_rows(rows: Sequence[Labelled], encoder: Encoder) -> list[Labelled]:
+    """The rows of one sample, in at most `max_length` tokens each. A start token stays."""
     limit, tokenizer = encoder.max_length, encoder.hf_tokenizer
-    if limit is None or len(row.ids) <= limit:
-        return row
-    n_first = int(row.ids[0] == tokenizer.bos_token_id) if tokenizer.truncation_side == "left" else limit
-    resume_at = n_first + len(row.ids) - limit
-    ids, labels = (values[:n_first] + values[resume_at:] for values in (row.ids, row.labels))
-    return Labelled(ids, labels, is_truncated=True)
+    if limit is None or (excess := max(len(row.ids) for row in rows) - limit) <= 0:
+        return list(rows)
+    start = int(rows[0].ids[0] == tokenizer.bos_token_id) if tokenizer.truncation_side == "left" else limit
+    return [_without(row, start, excess) for row in rows]
 
 
 def tokenize_lessons(encoder: Encoder, lessons: Sequence[Lesson]) -> list[Labelled]:

@@ -130,11 +130,13 @@ def predict_item(learn: Learner, item: Any, rm_type_tfms: Any) -> tuple[Any, ...
         return generated_prediction(learn, item, rm_type_tfms)
     return fastai_prediction(learn, item, rm_type_tfms)
 
-# %% ../../nbs/learner/predictions.ipynb #5ae695a9
-def _listed(items: Any) -> list[Any]:
+# %% ../../nbs/learner/predictions.ipynb #508616aa
+def _listed(items: Any, task: Task | None) -> list[Any]:
     """A text, a row or a conversation by itself is a list of one."""
     if isinstance(items, pd.DataFrame):
         return list(items.to_dict("records"))
+    if isinstance(items, pd.Series) and isinstance(task, Dialogue) and task.columns[0] in items.index:
+        return [items]
     found = [items] if isinstance(items, str | Mapping) else list(items)
     return [found] if found and looks_like_messages(found) else found
 
@@ -167,7 +169,7 @@ def _continued_texts(learn: Learner, texts: list[str], encoder: Encoder, options
             generated += encoder.hf_tokenizer.batch_decode(sequences, skip_special_tokens=True)
     return generated
 
-# %% ../../nbs/learner/predictions.ipynb #aaa4ce10
+# %% ../../nbs/learner/predictions.ipynb #82fdbf9e
 def generate_texts(learn: Learner, texts: Any, tokenizer: Any, options: dict[str, Any]) -> list[str]:
     """What is generated for each text or conversation. `tokenizer` may be None if the loaders have one."""
     core, task = core_of(learn.model), find_task(learn.dls)
@@ -177,7 +179,7 @@ def generate_texts(learn: Learner, texts: Any, tokenizer: Any, options: dict[str
     if tokenizer is None:
         raise ValueError("These DataLoaders have no tokenizer. Pass hf_tokenizer=, or use learn.model.generate.")
 
-    items, encoder = _listed(texts), Encoder(tokenizer)
+    items, encoder = _listed(texts, task), Encoder(tokenizer)
     if not isinstance(task, Dialogue) and all(isinstance(item, str) for item in items):
         return _continued_texts(learn, items, encoder, options)
     if core.config.is_encoder_decoder:

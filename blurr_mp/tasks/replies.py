@@ -61,7 +61,7 @@ def turn_end_ids(tokenizer: Any) -> list[int]:
     ending = Turns(tokenizer).ending
     return [number for token, number in tokenizer.get_added_vocab().items() if token.strip() and ending.endswith(token)]
 
-# %% ../../nbs/tasks/replies.ipynb #787ac070
+# %% ../../nbs/tasks/replies.ipynb #b6f43f91
 REPLY_TOKENS = 256  # Generated at most, unless the caller gives a length
 LENGTH_OPTIONS = frozenset({"max_new_tokens", "max_length", "generation_config"})
 
@@ -92,7 +92,9 @@ class Replier:
         if self.stop_ids:
             options["eos_token_id"] = self.stop_ids
         if self.stop_text:
-            options |= {"stop_strings": [self.stop_text], "tokenizer": self.encoder.hf_tokenizer}
+            options["stop_strings"] = [self.stop_text]
+        if "stop_strings" in options | given:
+            options["tokenizer"] = self.encoder.hf_tokenizer
         limit = position_limit(self.core)
         if limit is not None and width >= limit:
             raise ValueError(f"A prompt has {width:,} tokens, and the model has {limit:,} positions. Shorten it.")

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -96,7 +97,9 @@ def test_every_layout_of_a_conversation_gives_the_same_row():
         {"messages": says("a\n\nb", "c"), "system": "be brief"},
         {"prompt": says("a\n\nb", system="be brief"), "completion": [{"role": "assistant", "content": "c"}]},
         {"prompt": says("a\n\nb", system="be brief"), "completion": "c"},
+        {"prompt": says("a\n\nb", system="be brief"), "completion": {"from": "gpt", "value": "c"}},
         {"instruction": "a", "input": "b", "output": "c", "system": "be brief"},
+        {"instruction": "a", "context": "b", "response": "c", "system": "be brief"},
     ]
     expected = samples(chat_loaders([says("a\n\nb", "c", system="be brief")], valid_pct=0))
     for row in layouts:
@@ -107,6 +110,8 @@ def test_only_the_completion_and_turns_with_weight_are_learnt():
     with_history = pd.DataFrame([{"prompt": says("a", "old", "b"), "completion": "new"}])
     weighted = says("a", "old", "b", "new")
     weighted[1]["weight"] = 0
+    as_pairs = pd.DataFrame([{"instruction": "b", "output": "new", "history": [["a", "old"]]}])
+    assert samples(chat_loaders(as_pairs)) == samples(chat_loaders(with_history))
     for rows in (with_history, [weighted]):
         dls = chat_loaders(rows, valid_pct=0)
         assert learnt_texts(dls.hf_tokenizer, samples(dls)[0][1]) == ["new<|im_end|>"]
@@ -128,8 +133,28 @@ def test_plain_strings_are_joined_as_they_are(style, columns, named):
 
 def test_arrows_nulls_do_not_reach_the_template():
     rows = [[*says("a"), call("weather", city="Oslo"), RESULT], [*says("b"), call("price", ticker="X")], says("c", "d")]
-    from_arrow = chat_loaders(Dataset.from_dict({"messages": rows}), "llama3", valid_pct=0)
-    assert samples(from_arrow) == samples(chat_loaders(rows, "llama3", valid_pct=0))
+    arrow = Dataset.from_dict({"messages": rows})
+    for table in (arrow, arrow.to_pandas()):
+        assert samples(chat_loaders(table, "llama3", valid_pct=0)) == samples(chat_loaders(rows, "llama3", valid_pct=0))
+
+
+def test_a_function_call_is_a_tool_call():
+    new = call("weather", city="Oslo")
+    old = {"role": "assistant", "content": "", "function_call": new["tool_calls"][0]["function"]}
+    assert samples(chat_loaders([[*says("a"), old]])) == samples(chat_loaders([[*says("a"), new]]))
+
+
+def test_an_answer_that_is_an_object_is_learnt_as_json():
+    rows = [{"prompt": "a", "completion": {"city": "Malmö"}}]
+    for table in (pd.DataFrame(rows), Dataset.from_list(rows)):
+        dls = chat_loaders(table)
+        assert learnt_texts(dls.hf_tokenizer, samples(dls)[0][1]) == ['{"city": "Malmö"}</s>']
+
+
+def test_broken_messages_are_not_learnt_as_a_text():
+    as_numpy_prints = str(np.array(says("a", "b", "c")))
+    with pytest.raises(ValueError, match=r"^Row 1: Its text .* is not valid JSON"):
+        chat_loaders(pd.DataFrame({"prompt": [as_numpy_prints], "completion": ["d"]}))
 
 
 def test_a_validation_split_may_have_another_layout():
@@ -220,12 +245,31 @@ def test_tokenized_rows_are_used_as_they_are(task, tmp_path):
         {"input_ids": [8, 9], "labels": [-100, -100], "attention_mask": [1, 1]},
     ]
     pd.DataFrame(rows).to_json(tmp_path / "rows.jsonl", orient="records", lines=True)
+    pd.DataFrame(rows).to_csv(tmp_path / "rows.csv", index=False)
     expected = [([5, 6, 7], [-100, -100, 7]), ([8, 9], [8, 9])]
-    assert samples(HFDataLoaders.from_file("rows.jsonl", chat_tokenizer(None), task, valid_pct=0)) == expected
-    for table in (pd.DataFrame(rows), Dataset.from_list(rows)):
+    for name in ("rows.jsonl", "rows.csv"):
+        assert samples(HFDataLoaders.from_file(name, chat_tokenizer(None), task, valid_pct=0)) == expected
+    for table in (pd.DataFrame(rows), pd.DataFrame(rows).map(torch.tensor), Dataset.from_list(rows)):
         assert samples(chat_loaders(table, None, task, valid_pct=0)) == expected
-    with pytest.raises(ValueError, match="Row 2: It has 2 input_ids and 1 labels"):
-        chat_loaders(pd.DataFrame([rows[0], rows[1] | {"labels": [9]}]), None, task)
+    assert chat_loaders(pd.DataFrame(rows), None, task, chat_template="chatml").hf_tokenizer.chat_template
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ({"labels": [9]}, "It has 4 input_ids and 1 labels"),
+        ({"labels": [-100, 7, 8, 2]}, "Its labels are shifted"),
+        ({"position_ids": [0, 1, 0, 1]}, "Its position_ids start again"),
+    ],
+)
+def test_tokens_that_would_be_learnt_wrongly_are_refused(more, cause):
+    with pytest.raises(ValueError, match=f"Row 1: {cause}"):
+        chat_loaders(pd.DataFrame([{"input_ids": [5, 6, 7, 8]} | more]))
+
+
+def test_labels_beside_a_text_are_not_ignored_in_silence():
+    with pytest.warns(UserWarning, match="give text_col='input_ids'"):
+        chat_loaders(pd.DataFrame([{"text": "a", "input_ids": [5, 6], "labels": [-100, 6]}]), task="causal_lm")
 
 
 # Templates
@@ -286,6 +330,8 @@ def test_a_tuned_model_replies_and_stops(capsys):
 
     assert learn.generate([rows[0][:1], rows[1][:2]]) == ["sat on a mat", "no"]
     assert learn.generate(rows[0][:1]) == learn.generate("the cat") == ["sat on a mat"]
+    assert learn.generate(pd.Series({"id": 7, "messages": rows[0][:1]})) == ["sat on a mat"]
+    assert learn.generate("the cat", stop_strings=[" on"]) == ["sat on"]
     assert learn.generate([says("the cat", "sat on")]) == ["a mat"]
     reply, tokens, probabilities = learn.predict({"messages": rows[1]})
     assert reply == "no" and dls.hf_tokenizer.decode(tokens) == "no<end_of_turn>"

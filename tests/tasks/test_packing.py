@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as hf
 from chats import CHATS, VOCAB, batches_in_order, chat_loaders, chat_model, quiet_learner, unpacked
+from fastai.interpret import Interpretation
 from fastai.optimizer import SGD
 from hardware import vgpu
 from hypothesis import given
@@ -74,6 +75,10 @@ def test_a_packed_learner_shows_predicts_and_trains_in_bf16(capsys):
     shown = capsys.readouterr().out
     assert "<|im_end|>⟧\\n<|im_start|>user" in shown and "<pad>" not in shown.partition("predicted")[0]
     assert len(learn.get_preds()[0]) == len(learn.dls.valid_ds)
+    with pytest.raises(ValueError, match="Interpretation cannot show packed rows"):
+        Interpretation.from_learner(learn).plot_top_losses(1)
+    one_by_one = learn.dls.test_dl(learn.dls.valid_ds.rows.items, with_labels=True)
+    Interpretation.from_learner(learn, dl=one_by_one).plot_top_losses(1)
 
 
 def with_convolutions():

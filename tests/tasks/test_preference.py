@@ -22,13 +22,14 @@ from chats import (
 from datasets import Dataset
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation
+from fastai.interpret import Interpretation
 from fastai.learner import load_learner
 from fastai.optimizer import SGD
 from hardware import vgpu
 from oracle import SLOW, Record, assert_same, devices_of, joined, learner, plain_run, weights
 from torch.overrides import TorchFunctionMode
 
-from blurr_mp.all import DPOLoss, HFDataLoaders, ModelParallelCallback
+from blurr_mp.all import DPOLoss, HFDataLoaders, LMLoss, ModelParallelCallback
 
 
 def pair_loaders(rows=PAIRS, **options):
@@ -53,6 +54,8 @@ def test_every_layout_of_a_pair_gives_the_same_rows(tmp_path):
         {"Prompt": prompt, "Chosen": chosen[-1:], "Rejected": rejected[-1:]},
         {"prompt": "b", "chosen": chosen, "rejected": rejected},
         {"chosen": chosen, "rejected": rejected},
+        {"prompt": prompt, "chosen": chosen[-1], "rejected": rejected[-1]},
+        {"prompt": prompt[:2], "chosen": chosen[2:], "rejected": rejected[2:]},
     ]
     texts = [chat_tokenizer().apply_chat_template(messages, tokenize=False) for messages in (chosen, rejected)]
     for row in layouts:
@@ -70,6 +73,29 @@ def test_plain_texts_are_joined_and_may_repeat_their_prompt():
     for row in rows:
         expected = ["<s>the cat sat</s>", "<s>the cat saw</s>"], [" sat</s>", " saw</s>"]
         assert learnt(pair_loaders(pd.DataFrame([row]))) == expected
+
+
+def test_answers_to_different_questions_are_refused():
+    row = {"chosen": says("a", "yes", system="s"), "rejected": says("b", "no", system="s")}
+    with pytest.raises(ValueError, match="Row 1: Its answers do not begin with the same prompt"):
+        pair_loaders(pd.DataFrame([row]))
+
+
+def test_both_answers_keep_the_same_end_of_a_long_prompt():
+    tokenizer = chat_tokenizer()
+    tokenizer.truncation_side = "left"
+    rows = pd.DataFrame([{"prompt": "the cat sat on a mat", "chosen": " yes", "rejected": " no dog saw"}])
+    dls = HFDataLoaders.from_df(rows, tokenizer, "preference", max_length=7)
+    assert learnt(dls)[0] == ["<s> a mat yes</s>", "<s> a mat no dog saw</s>"]
+
+
+def test_a_loss_for_other_rows_is_not_taken_in_silence():
+    with pytest.raises(ValueError, match="the task 'chat' has no pairs"):
+        quiet_learner(chat_loaders(), chat_model(), loss_func=DPOLoss())
+    with pytest.warns(UserWarning, match="learns the rejected answers"):
+        quiet_learner(pair_loaders(), chat_model(), loss_func=LMLoss())
+    with pytest.raises(ValueError, match="Add ModelParallelCallback"):
+        DPOLoss()(torch.zeros(2, 3, 5), torch.zeros(2, 3, dtype=torch.long))
 
 
 def test_pairs_that_teach_nothing_are_dropped_and_counted(capsys):
@@ -210,6 +236,8 @@ def test_predictions_are_each_pairs_rewards(capsys):
     batch_titles, *_, result_titles, first_result, _ = capsys.readouterr().out.splitlines()
     assert batch_titles.split() == ["prompt", "chosen", "rejected"] == result_titles.split()[:3]
     assert any(first_result.endswith(f"{'chosen' if m > 0 else 'rejected'}, by {abs(m):.3f}") for m in margins)
+    Interpretation.from_learner(learn).plot_top_losses(1)
+    assert f"rejected, by {-margins.min():.3f}" in capsys.readouterr().out
     assert learn.bs_find(max_bs=3) == 3
 
     (reply,) = learn.generate(["the cat"])
