@@ -4871,6 +4871,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'blurr_mp/tasks/next_token.py'),
                                            'blurr_mp.tasks.next_token.NextTokenModel.suits': ( 'tasks/next_token.html#nexttokenmodel.suits',
                                                                                                'blurr_mp/tasks/next_token.py'),
+                                           'blurr_mp.tasks.next_token.NextTokenModel.summary': ( 'tasks/next_token.html#nexttokenmodel.summary',
+                                                                                                 'blurr_mp/tasks/next_token.py'),
                                            'blurr_mp.tasks.next_token.NextTokenModel.test_source': ( 'tasks/next_token.html#nexttokenmodel.test_source',
                                                                                                      'blurr_mp/tasks/next_token.py'),
                                            'blurr_mp.tasks.next_token.check_next_token_model': ( 'tasks/next_token.html#check_next_token_model',

@@ -113,7 +113,7 @@ def test_conversations_train_an_adapter_that_trains_on_and_merges(run, models, m
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     again = run("train --config ../adapter/train_settings.yaml --merge --pack --out merged")[1]
-    assert losses(again)[0] == before
+    assert losses(again)[0] == before and "16 rows packed into" in again
     assert losses(run("train --config merged/train_settings.yaml --no-pack --overwrite")[1]) == (before, after)
     tiny_base = hf.AutoModelForCausalLM.from_pretrained("../base")
     adapted = peft.PeftModel.from_pretrained(tiny_base, "../adapter", torch_device="cpu")
@@ -124,6 +124,8 @@ def test_conversations_train_an_adapter_that_trains_on_and_merges(run, models, m
     line = "train --model ../adapter --data ../chats.jsonl --valid-data ../dev.jsonl"
     start, end = losses(run(line, "--lr", "0.01")[1])
     assert start == after > end
+    Path("pairs.jsonl").write_text(json.dumps({"prompt": "it was", "chosen": " good", "rejected": " bad"}))
+    assert "The reference is the adapter's base" in run("train --model ../adapter --data pairs.jsonl")[1]
     assert_one_line(run(line, "--lora-rank", "4"), "an adapter of rank 2")
     assert_one_line(run("train --model ../adapter --data ../rows.csv --label-col label"), "an adapter for CAUSAL_LM")
 

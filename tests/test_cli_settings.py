@@ -124,6 +124,8 @@ def test_a_comma_parts_a_pair_unless_it_is_in_a_name(header, columns):
 def test_another_reading_is_mentioned(capsys):
     recognised("a.jsonl", rows("messages", "text"), "gpt2")
     assert capsys.readouterr().out.endswith("also suits --task chat.\n")
+    recognised("a.jsonl", rows("question", "answer"), "gpt2", "--text-col question --label-col answer")
+    assert capsys.readouterr().out.endswith("To learn to write 'answer', give --task chat.\n")
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ def _learning_rate(model: Any, task: Task) -> float:
         return 1e-3
     return 3e-4 if is_peft(model) else 1e-4
 
-# %% ../../nbs/cli/setup.ipynb #f412cca5
+# %% ../../nbs/cli/setup.ipynb #31c65098
 def set_up(args: Namespace) -> Run:
     """Load what the flags of `blurr-mp train` name, and say what will be trained."""
     options = {name: value for name in Options.described() if (value := getattr(args, name, None)) is not None}
@@ -174,6 +174,10 @@ def set_up(args: Namespace) -> Run:
         f"Training {_describe(files.name, model)} for {task.name} "
         f"on {demo.title if demo else args.data}: {task.summary(dls)}."
     )
+    if files.adapter is not None and task.name == "preference":
+        report(
+            "The reference is the adapter's base. To compare with the tuned model, start from one saved with --merge."
+        )
     learn = hf_learner(dls, model, cbs=[ModelParallelCallback(args.device_map, **options)])
     learn.lr = args.lr or _learning_rate(model, task)
     if precision != "fp32":

@@ -131,7 +131,7 @@ def _message(given: object) -> Message:
     message = fields | {"role": role, "content": _content(fields.get("content"), role)}
     return message | {"tool_calls": [_call(call) for call in _as_list(calls)]} if calls else message
 
-# %% ../../nbs/data/messages.ipynb #9e8f8f72
+# %% ../../nbs/data/messages.ipynb #229aa56c
 def read_messages(cell: Any) -> list[Message]:
     """The conversation in `cell`. Raises `ValueError` with the number of the message at fault."""
     given = nested_value(cell) if isinstance(cell, str) else cell
@@ -157,8 +157,8 @@ _ROLE_IN_TEXT = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)
 
 def text_or_messages(cell: object) -> str | list[Message]:
     """What `cell` holds. An empty cell is an empty text."""
-    if isinstance(cell, Mapping) and cell and not looks_like_messages([cell]):
-        return as_stored(cell)
+    if isinstance(cell, Mapping) and _fields(cell).keys() - {"role"} and not looks_like_messages([cell]):
+        return as_stored(cell)  # An object that is no message
     if isinstance(cell, Mapping | list | tuple):
         return read_messages(cell) if cell else ""
     text = as_text(cell)

@@ -25,7 +25,7 @@ from ..step.head import Head
 # %% auto #0
 __all__ = ['DPOLoss']
 
-# %% ../../nbs/objectives/dpo_loss.ipynb #4c0a270b
+# %% ../../nbs/objectives/dpo_loss.ipynb #0c508b9d
 class _Staged(NamedTuple):
     targets: Targets
     reference: Tensor
@@ -69,8 +69,8 @@ class PreferenceObjective(Objective):
     def sums(self, logits: Tensor, *targets: Tensor) -> Mapping[str, Tensor]:
         if len(targets) != 2:
             raise ValueError(
-                "DPOLoss needs the labels and each row's log-probability under the reference. Add ModelParallelCallback, "
-                "which computes it, or give it as a second target."
+                "DPOLoss needs the labels and each row's log-probability under the reference. Add "
+                "ModelParallelCallback, which computes it, or give it as a second target."
             )
         labels, reference = targets
         return self._sums(self._margins(self.rewards(token_log_probs(logits, labels, self.shift), reference)))
