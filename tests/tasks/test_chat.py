@@ -229,6 +229,13 @@ def test_files_read_as_the_rows_do(tmp_path):
     assert samples(HFDataLoaders.from_file("one.jsonl", chat_tokenizer(), "chat", valid_pct=0)) == expected[:1]
 
 
+@pytest.mark.parametrize("task", ["chat", "preference"])
+def test_words_that_run_together_are_reported(task, tmp_path, capsys):
+    (tmp_path / "rows.csv").write_text("prompt,completion,chosen,rejected\nit was, good, good, bad\nhi,!,!,?\n")
+    HFDataLoaders.from_file("rows.csv", chat_tokenizer(), task)
+    assert "No space parts the prompt from the answer in 1 of 2 rows" in capsys.readouterr().out
+
+
 def test_a_csv_file_may_have_any_layout(tmp_path):
     frame = pd.DataFrame({"Instruction": ["a", "b"], "Input": ["", "c"], "Output": ["d", "e"]})
     frame.to_csv(tmp_path / "rows.csv", index=False)
