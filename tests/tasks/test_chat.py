@@ -199,6 +199,11 @@ def test_a_bad_row_is_named(bad, cause):
         chat_loaders([CHATS[0], None, bad], "mistral")
 
 
+def test_completions_with_a_verdict_get_a_warning():
+    with pytest.warns(UserWarning, match="whatever its 'label'"):
+        chat_loaders(pd.DataFrame({"prompt": ["a"], "completion": [" b"], "label": [False]}))
+
+
 def test_unknown_columns_are_refused_with_the_layouts():
     with pytest.raises(ValueError, match=r"'messages'; or .*'prompt', 'completion'.*The data has 'q', 'a'"):
         chat_loaders(pd.DataFrame({"q": ["a"], "a": ["b"]}))
