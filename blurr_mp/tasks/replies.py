@@ -55,13 +55,31 @@ def prompt_ids(encoder: Encoder, prompts: Sequence[Prompt]) -> list[list[int]]:
     lessons = [_prompt_lesson(prompt, encoder.hf_tokenizer) for prompt in prompts]
     return [row.ids for row in tokenize_lessons(encoder, lessons)]
 
-# %% ../../nbs/tasks/replies.ipynb #bf01fa8d
+# %% ../../nbs/tasks/replies.ipynb #835e1594
 def turn_end_ids(tokenizer: Any) -> list[int]:
     """The token with which the template ends the assistant's turn. Empty if it ends it with ordinary text."""
     ending = Turns(tokenizer).ending
     return [number for token, number in tokenizer.get_added_vocab().items() if token.strip() and ending.endswith(token)]
 
-# %% ../../nbs/tasks/replies.ipynb #b6f43f91
+
+def turn_end_text(tokenizer: Any) -> str:
+    """The ordinary text with which the template ends the assistant's turn. Empty if it has a token for that."""
+    return "" if turn_end_ids(tokenizer) else Turns(tokenizer).ending.strip()
+
+
+class Stops(NamedTuple):
+    ids: list[int]
+    text: str = ""
+
+    def before(self, generated: list[int]) -> list[int]:
+        return list(takewhile(lambda token: token not in self.ids, generated))
+
+    def decode(self, tokenizer: Any, generated: list[int]) -> str:
+        """What was said up to the first stop."""
+        said: str = tokenizer.decode(self.before(generated), skip_special_tokens=True)
+        return said.partition(self.text)[0] if self.text else said
+
+# %% ../../nbs/tasks/replies.ipynb #143cd13e
 REPLY_TOKENS = 256  # Generated at most, unless the caller gives a length
 LENGTH_OPTIONS = frozenset({"max_new_tokens", "max_length", "generation_config"})
 
@@ -82,17 +100,17 @@ class Replier:
         tokenizer = encoder.hf_tokenizer
         self.has_messages = not all(isinstance(prompt, str) for prompt in prompts)
         turn_ends = turn_end_ids(tokenizer) if self.has_messages else []
-        self.stop_text = Turns(tokenizer).ending.strip() if self.has_messages and not turn_ends else ""
         own = self.core.generation_config.eos_token_id
         stops = [*turn_ends, tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
-        self.stop_ids = [stop for stop in dict.fromkeys(stops) if stop is not None]
+        stop_ids = [stop for stop in dict.fromkeys(stops) if stop is not None]
+        self.stops = Stops(stop_ids, turn_end_text(tokenizer) if self.has_messages else "")
 
     def _options(self, width: int, given: dict[str, Any]) -> dict[str, Any]:
         options: dict[str, Any] = {"pad_token_id": self.encoder.pad_id}
-        if self.stop_ids:
-            options["eos_token_id"] = self.stop_ids
-        if self.stop_text:
-            options["stop_strings"] = [self.stop_text]
+        if self.stops.ids:
+            options["eos_token_id"] = self.stops.ids
+        if self.stops.text:
+            options["stop_strings"] = [self.stops.text]
         if "stop_strings" in options | given:
             options["tokenizer"] = self.encoder.hf_tokenizer
         limit = position_limit(self.core)
@@ -104,11 +122,8 @@ class Replier:
 
     def _reply(self, prompt: Tensor, generated: Tensor, logits: Tensor | None) -> Reply:
         tokenizer = self.encoder.hf_tokenizer
-        said = list(takewhile(lambda token: token not in self.stop_ids, generated.tolist()))
-        text = tokenizer.decode(said, skip_special_tokens=True)
-        if self.stop_text:
-            text = text.partition(self.stop_text)[0]
-        ids = generated[: len(said) + 1]
+        text = self.stops.decode(tokenizer, generated.tolist())
+        ids = generated[: len(self.stops.before(generated.tolist())) + 1]
         shown_prompt = tokenizer.decode(prompt, skip_special_tokens=True)
         logits = None if logits is None else logits[: len(ids)]
         return Reply(shown_prompt, text.strip() if self.has_messages else text, ids, logits)

@@ -358,6 +358,15 @@ def test_a_tuned_model_replies_and_stops(capsys):
         assert load_learner("chat.pkl").predict("the cat")[0] == "sat on a mat"
 
 
+def test_a_reply_stops_at_an_ending_that_is_no_token():
+    template = TEMPLATES["chatml"].replace("<|im_end|>", " DONE").replace("<|im_start|>", "#")
+    dls = chat_loaders([says("the cat", "sat")], None, chat_template=template, valid_pct=0)
+    learn = quiet_learner(dls, chat_model(num_hidden_layers=2))
+    learn.fit(25, 1e-2)
+    reply, tokens, _ = learn.predict("the cat")
+    assert reply == "sat" and dls.hf_tokenizer.decode(tokens) == "sat DONE"
+
+
 def test_any_causal_learner_replies_to_a_conversation():
     model, tokenizer = chat_model(), chat_tokenizer()
     plain = copy.deepcopy(model)
