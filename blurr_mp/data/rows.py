@@ -29,7 +29,7 @@ def _as_tensor(values: np.ndarray) -> Tensor:
     """Ids are stored in 32 bits, and models take them in 64."""
     return torch.tensor(values, dtype=torch.long if values.dtype.kind in "iu" else None)
 
-# %% ../../nbs/data/rows.ipynb #a7d3c3b9
+# %% ../../nbs/data/rows.ipynb #f8f43aa7
 class TextRows:
     """The samples at `positions` of a tokenized `table`."""
 
@@ -74,6 +74,10 @@ class TextRows:
 
     def _field(self, name: str, index: int) -> np.ndarray:
         return np.asarray(self.table[name][int(self.positions[index])].values.to_numpy())
+
+    def row_of(self, index: int) -> int:
+        """The number in the source of the row at `positions[index]`."""
+        return int(self.table["row"][int(self.positions[index])].as_py())
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -96,7 +96,7 @@ def _rows_per_part(source: Dataset) -> int:
     largest_cells = [np.max([_characters(column) for column in table.columns], axis=0) for table in tables]
     return texts_per_call(np.concatenate(largest_cells))
 
-# %% ../../nbs/data/tokenizing.ipynb #1a0d5ebe
+# %% ../../nbs/data/tokenizing.ipynb #88f18997
 @cache
 def _code_digest(kind: type[RowFormat]) -> str:
     """`datasets` knows a class by its name alone, and would serve rows that other code has tokenized."""
@@ -131,7 +131,7 @@ def tokenize(
             "row_format": row_format,
             "labelled": labelled,
             "is_test": is_test,
-            "code": _code_digest(type(row_format)),
+            "code": _code_digest(type(row_format)) if source.cache_files else "",  # Rows in memory are not cached.
         },
         desc="Tokenizing",
         new_fingerprint=None if source.cache_files else "in-memory",  # Hashing a tokenizer is slow.

@@ -51,7 +51,7 @@ def answer_f1(predicted: str, answers: Iterable[str]) -> float:
     """The harmonic mean of the words' precision and recall, for the closest of `answers`."""
     return max(_overlap(_words(predicted), true) for true in _references(answers))
 
-# %% ../../nbs/tasks/answer_metrics.ipynb #c8226440
+# %% ../../nbs/tasks/answer_metrics.ipynb #bf9b0e16
 WINDOW_COLUMN = "window_number"
 
 
@@ -78,9 +78,6 @@ class QuestionRows(TextRows):
     @property
     def n_questions(self) -> int:
         return len(np.unique(self.table["row"].to_numpy()[self.positions]))
-
-    def row_of(self, index: int) -> int:
-        return int(self.table["row"][int(self.positions[index])].as_py())
 
     def candidate(self, index: int, logits: Tensor) -> Candidate:
         starts, ends = (self._field(name, index).tolist() for name in ("starts", "ends"))

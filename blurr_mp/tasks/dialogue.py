@@ -100,7 +100,7 @@ class _WithLayouts(NextTokenModel):
     def select_test(self, table: Table, labelled: bool) -> Dataset:
         return super().select(table, self._test_keys(column_names(table), labelled))
 
-# %% ../../nbs/tasks/dialogue.ipynb #b05b884f
+# %% ../../nbs/tasks/dialogue.ipynb #066f912f
 def _holds_records(kind: pa.DataType) -> bool:
     """Whether a column is of Arrow's own records, which all have the same keys."""
     return bool(pa.types.is_struct(kind) or (kind.num_fields == 1 and _holds_records(kind.field(0).type)))
@@ -219,7 +219,7 @@ class Dialogue(_WithLayouts):
 
     def sample_line(self, learn: Learner, ids: list[int], prompt: str | None) -> str | None:
         rows = learn.dls.valid_ds if len(learn.dls.valid_ds) else learn.dls.train_ds
-        first = self.parse_record(rows.source[int(rows.table["row"][rows.positions[0]].as_py())]).input
+        first = self.parse_record(rows.source[rows.row_of(0)]).input
         if isinstance(first, Conversation):
             roles = [message["role"] for message in first.messages] + ["assistant"]
             first = first.with_messages(first.messages[: max(roles.index("assistant"), 1)])

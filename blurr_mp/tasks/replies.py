@@ -25,16 +25,19 @@ from .language_model import evaluating
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/tasks/replies.ipynb #6aa3a3a7
+# %% ../../nbs/tasks/replies.ipynb #a5e534ba
+def padded_prompts(prompts: list[Tensor], pad_id: int, side: str) -> dict[str, Tensor]:
+    masks = [torch.ones_like(prompt) for prompt in prompts]
+    return {
+        "input_ids": pad_sequence(prompts, batch_first=True, padding_value=pad_id, padding_side=side),
+        "attention_mask": pad_sequence(masks, batch_first=True, padding_value=0, padding_side=side),
+    }
+
+
 def prompt_batch(rows: Sequence[list[int]], encoder: Encoder, side: str) -> dict[str, Tensor]:
     tokenizer = encoder.hf_tokenizer
     start_id = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    ids = [torch.tensor(row or [start_id]) for row in rows]
-    masks = [torch.ones_like(row) for row in ids]
-    return {
-        "input_ids": pad_sequence(ids, batch_first=True, padding_value=encoder.pad_id, padding_side=side),
-        "attention_mask": pad_sequence(masks, batch_first=True, padding_value=0, padding_side=side),
-    }
+    return padded_prompts([torch.tensor(row or [start_id]) for row in rows], encoder.pad_id, side)
 
 
 def prompt_batches(learn: Learner, rows: Sequence[list[int]], encoder: Encoder) -> Iterator[dict[str, Tensor]]:
