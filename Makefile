@@ -36,11 +36,11 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
-$(INSTALLED): settings.ini setup.py pyproject.toml
+$(INSTALLED): settings.ini setup.py pyproject.toml constraints.txt
 	@test -x $(BIN)/pip || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "blurr_mp needs Python 3.11 or newer. Name one: make PYTHON=python3.11" >&2; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 quarto:

@@ -19,5 +19,5 @@ setup(
     package_data={"blurr_mp": ["py.typed"]},
     license_expression=settings["license"],
     install_requires=listed("requirements"),
-    extras_require={extra: listed(f"{extra}_requirements") for extra in ("peft", "metrics", "dev")},
+    extras_require={extra: listed(f"{extra}_requirements") for extra in ("peft", "quantized", "metrics", "dev")},
 )
