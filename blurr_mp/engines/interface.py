@@ -73,7 +73,7 @@ REMEDIES = (
     "the batch size."
 )
 
-# %% ../../nbs/engines/interface.ipynb #66cfc37b
+# %% ../../nbs/engines/interface.ipynb #0800452c
 class Engine(ABC):
     """Runs one model. The defaults are those of a process that holds all of it."""
 
@@ -172,6 +172,10 @@ class Engine(ABC):
         return self.shortcuts.allows(Shortcut.CUTTING)
 
     @property
+    def fuses_layers(self) -> bool:
+        return self.options.fuse and self.shortcuts.allows(Shortcut.FUSED_LAYERS)
+
+    @property
     def checkpointed_blocks(self) -> list[int]:
         is_allowed = self.shortcuts.allows(Shortcut.CHECKPOINTING)
         return self.plan.checkpointed_blocks if self.plan is not None and is_allowed else []
@@ -248,6 +252,7 @@ class Engine(ABC):
             Shortcut.EARLY_BACKWARD: scoring.objective is not None,
             Shortcut.CHECKPOINTING: scoring.trains and bool(self.checkpointed_blocks),
             Shortcut.FUSED_HEAD: scoring.may_fuse,
+            Shortcut.FUSED_LAYERS: self.options.fuse,
             Shortcut.TRIMMING: self._trims(batch, scoring),
             Shortcut.DEFERRING: scoring.has_backward and defers,
             Shortcut.MIRRORING: self.is_accelerated,

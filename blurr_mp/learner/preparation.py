@@ -101,7 +101,7 @@ def _promote_with_state(core: Any, names: list[str], opt: Any) -> None:
         stacklevel=2,
     )
 
-# %% ../../nbs/learner/preparation.ipynb #fd3f2080
+# %% ../../nbs/learner/preparation.ipynb #1f126f1e
 class Preparation:
     """Gets one engine ready for one `Learner`'s batches."""
 
@@ -203,7 +203,16 @@ class Preparation:
             keeps_logits |= self.planned.job.keeps_logits
         objective = None if scoring.objective is None else scoring.objective.for_planning()
         precision = precision_of(self.learn)
-        return Job(sizes, objective, precision, optimizer, keeps_logits=keeps_logits, padded=padded, packed=packed)
+        return Job(
+            sizes,
+            objective,
+            precision,
+            optimizer,
+            keeps_logits=keeps_logits,
+            fuses_layers=self.engine.fuses_layers,
+            padded=padded,
+            packed=packed,
+        )
 
     def _request(self, job: Job) -> Request:
         opt, engine = self.learn.opt, self.engine

@@ -51,13 +51,21 @@ def move_weights(targets: Mapping[Tensor, torch.device], dtype: torch.dtype | No
     for tensor, device in targets.items():
         move_weight(tensor, device, dtype)
 
-# %% ../../nbs/model/weights.ipynb #c30e904e
+# %% ../../nbs/model/weights.ipynb #1710011f
 def replace_weight(param: Tensor, values: Tensor) -> None:
     """Give a parameter other values, which may have another shape, type or device."""
     param.grad = None
     # Only a change of type makes autograd forget the shape that an earlier graph saw.
     param.data = values.new_empty(0, dtype=torch.complex64)
     param.data = values
+
+
+def frozen_parts(module: nn.Module) -> list[Tensor]:
+    """Every tensor that holds values of the module's frozen parameters. Setting the `data` of them all moves those.
+
+    Tensors that share a storage are several names for the same values.
+    """
+    return [param for param in module.parameters() if not param.requires_grad]
 
 
 def blank_weight(tensor: Tensor) -> Tensor:

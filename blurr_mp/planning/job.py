@@ -38,7 +38,7 @@ OPTIMIZERS = {
     "sgd": OptimizerCost(states=0, keeps_gradients=True),
 }
 
-# %% ../../nbs/planning/job.ipynb #315ed1d5
+# %% ../../nbs/planning/job.ipynb #590313ad
 @dataclass(frozen=True)
 class Job:
     """One training step."""
@@ -49,6 +49,7 @@ class Job:
     optimizer: OptimizerCost = OPTIMIZERS["fused_adamw"]
     keeps_logits: bool = False
     may_fuse: bool = True  # False where the loss is not on the head's device, or a hook watches the head
+    fuses_layers: bool = False  # Whether norms, activations and LoRA layers run as fewer kernels
     padded: bool = False  # Whether rows differ in length, so that attention needs a mask
     packed: bool = False  # Whether a row holds several, so that attention needs a mask even for one row
     unfused_attention: frozenset[AttentionCall] | None = None  # None if no device was asked; all is then taken as fused

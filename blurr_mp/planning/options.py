@@ -75,7 +75,7 @@ def _option(default: object, values: Values, summary: str, **traits: bool) -> An
 def _rank_option(default: object, values: Values, summary: str, has_flag: bool = True) -> Any:
     return _option(default, values, summary, for_ranks=True, has_flag=has_flag, portable=False)
 
-# %% ../../nbs/planning/options.ipynb #59b7da0f
+# %% ../../nbs/planning/options.ipynb #9c6ec247
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The settings of one callback or one plan. They are checked when they are made, before any weight moves."""
@@ -89,6 +89,7 @@ class Options:
     offload_optimizer: bool | Auto = _option(
         "auto", SWITCH, "Keep the optimizer's state in host memory: as the last resort, always, or never"
     )
+    fuse: bool = _option(True, FLAG, "Run norms, activations and LoRA layers as fewer, equivalent kernels")
     verify: bool = _option(
         True, FLAG, "Before the first step, compare the fast path with the plain one on a few short rows"
     )

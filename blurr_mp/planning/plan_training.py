@@ -118,7 +118,7 @@ def _plan_one_process(costs: Costs, hardware: Hardware, choices: Choices, *, use
 def _given_flops(tflops: float | None) -> dict[str, float]:
     return {} if tflops is None else dict.fromkeys(("fp32_flops", "half_flops"), tflops * 1e12)
 
-# %% ../../nbs/planning/plan_training.ipynb #6f73fda9
+# %% ../../nbs/planning/plan_training.ipynb #0e716b2c
 @takes_options
 def plan_training(
     model: Any,  # A name, a folder, a config file (GPT-NeoX's YAML too), a config or a model
@@ -150,7 +150,8 @@ def plan_training(
     hardware = _hardware(source.core, capacities, settings.headroom)
     core = _as_trained(source.core, lora_rank, policy)
     sizes = _batch_sizes(core, batch_size, source.seq_len if seq_len is None else seq_len, target_len)
-    job = replace(Job.typical(core, read_structure(core), sizes), precision=policy, optimizer=optimizer_cost)
+    job = Job.typical(core, read_structure(core), sizes)
+    job = replace(job, precision=policy, optimizer=optimizer_cost, fuses_layers=settings.fuse)
     flops = _given_flops(tflops)
     costs = Costs(core, job, Speeds(**dict(settings.speeds or {}) | flops))
     if devices is None:

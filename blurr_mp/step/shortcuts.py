@@ -13,7 +13,7 @@ from typing import NamedTuple
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/shortcuts.ipynb #bdabe253
+# %% ../../nbs/step/shortcuts.ipynb #90a1ff95
 class Shortcut(Enum):
     """From the most valuable to the least. Each value is its name in a message."""
 
@@ -23,6 +23,7 @@ class Shortcut(Enum):
     EARLY_BACKWARD = "running the backward pass before the whole batch's loss exists"
     CHECKPOINTING = "recomputing activations"
     FUSED_HEAD = "fusing the head with the loss"
+    FUSED_LAYERS = "running norms, activations and LoRA layers as fewer kernels"
     TRIMMING = "trimming padding"
     DEFERRING = "deferring weight gradients"
     MIRRORING = "answering questions about the attention mask on the host"

@@ -25,7 +25,7 @@ from .tensor_split import TensorSplit
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/transforms.ipynb #f0355e8a
+# %% ../../nbs/step/transforms.ipynb #8af3e234
 Context = AbstractContextManager[object]
 
 
@@ -34,6 +34,8 @@ class StepSetup:
     """How one step is to run."""
 
     fused_head: nn.Linear | None = None  # The head, if the loss does its work
+    fuses_layers: bool = False  # Whether norms, activations and LoRA layers run as fewer kernels
+    mlp_tokens: int | None = None  # The most tokens that a checkpointed block's MLP takes at once
     tensor_split: TensorSplit | None = None
     deferred: Mapping[int, DeferredGradients] = field(default_factory=dict)  # For each block that defers, its queue
     checkpointed: Collection[int] = ()

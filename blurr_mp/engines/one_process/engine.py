@@ -139,7 +139,7 @@ class _PlacedEngine(Engine):
         names, rooms = [str(device) for device in devices], [room_on(device, ours) for device in devices]
         return Hardware(names, rooms, self.options.headroom, accelerated=self.is_accelerated, host_room=host_room(ours))
 
-# %% ../../../nbs/engines/one_process/engine.ipynb #1a876ba2
+# %% ../../../nbs/engines/one_process/engine.ipynb #5e2d4dea
 class OneProcessEngine(_PlacedEngine):
     """Drives all of a model's devices from one thread."""
 
@@ -180,6 +180,7 @@ class OneProcessEngine(_PlacedEngine):
         fuses = scoring.may_fuse and self.loss_device == self.head_device and self.shortcuts.allows(Shortcut.FUSED_HEAD)
         return StepSetup(
             fused_head=fusable_head(self.core, self.structure) if fuses else None,
+            fuses_layers=self.fuses_layers,
             deferred=queues,
             checkpointed=self.checkpointed_blocks,
         )

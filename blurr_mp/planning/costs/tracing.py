@@ -166,7 +166,7 @@ class _UnitWatcher:
         for cost, storage in self._outputs:
             cost.output_saved = storage() is not None
 
-# %% ../../../nbs/planning/costs/tracing.ipynb #db7d6b09
+# %% ../../../nbs/planning/costs/tracing.ipynb #0c1fe979
 def _kept_for_oldest(deferred: DeferredGradients) -> int:
     factors = [factor for gradient in deferred.queue[0].gradients for factor in (gradient.left, gradient.right)]
     storages = {id(factor.untyped_storage()): factor.untyped_storage() for factor in factors}
@@ -196,6 +196,7 @@ class _Trace:
         every_block = range(len(self.structure.blocks))
         return StepSetup(
             fused_head=self.fused_head,
+            fuses_layers=self.job.fuses_layers,
             tensor_split=self.split,
             deferred=dict.fromkeys(every_block, self.deferred) if mode is BlockMode.DEFERRED else {},
             checkpointed=every_block if mode is BlockMode.CHECKPOINTED else (),
