@@ -105,6 +105,8 @@ PROBES = {
     "_get_sequence_nr": lambda: torch._C._autograd._get_sequence_nr() == node()._sequence_nr(),
     "_sequence_nr": lambda: node()._sequence_nr() < node()._sequence_nr(),
     "_set_sequence_nr": renumbers,
+    "_current_graph_task_id": lambda: torch._C._current_graph_task_id() == -1,
+    "_execution_engine": lambda: callable(torch.autograd.Variable._execution_engine.queue_callback),
     "_schema": lambda: torch.ops.aten.add_.Tensor._schema.is_mutable,
     "_local_tensor": has_local_tensor,
     "_get_default_store": lambda: callable(torch.distributed.distributed_c10d._get_default_store),

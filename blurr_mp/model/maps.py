@@ -19,7 +19,7 @@ from .units import Structure
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/model/maps.ipynb #d583d1b1
+# %% ../../nbs/model/maps.ipynb #8bb2e4f3
 DeviceMap = str | Sequence[DeviceLike] | Mapping[Any, Any]
 
 
@@ -29,6 +29,8 @@ class Placement:
 
     devices: tuple[torch.device, ...]  # In the order of the stages
     stages: dict[str, int]  # For each unit's name, an index into `devices`
+    waiting: frozenset[int] = frozenset()  # The blocks whose frozen weights wait on the host
+    window_size: int = 2  # How many of those a device holds at once
 
     def device_of(self, unit_name: str) -> torch.device:
         """The device of the unit with this module name."""
