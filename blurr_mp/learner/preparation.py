@@ -101,7 +101,7 @@ def _promote_with_state(core: Any, names: list[str], opt: Any) -> None:
         stacklevel=2,
     )
 
-# %% ../../nbs/learner/preparation.ipynb #1f126f1e
+# %% ../../nbs/learner/preparation.ipynb #c2157900
 class Preparation:
     """Gets one engine ready for one `Learner`'s batches."""
 
@@ -221,7 +221,7 @@ class Preparation:
             stepped = {param for group in opt.param_lists for param in group}
             may_train = {name for name, param in engine.core.named_parameters() if param in stepped}
         model = engine.whole_model()
-        if promoted := job.precision.weights_to_promote(model, may_train):
+        if promoted := job.precision.weights_to_promote(model, may_train, trains_bf16=job.optimizer.trains_bf16):
             model = twin(model)
             promote(model, promoted)
         return Request(

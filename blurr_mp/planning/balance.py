@@ -75,7 +75,7 @@ class Division(NamedTuple):
                 return stage
         return None
 
-# %% ../../nbs/planning/balance.ipynb #e011fb8c
+# %% ../../nbs/planning/balance.ipynb #35bdb56f
 def block_stages(counts: Sequence[int], n_stages: int) -> tuple[int, ...]:
     """The stage of each block. Runs beyond the last stage start again at the first."""
     return tuple(run % n_stages for run, count in enumerate(counts) for _ in range(count))
@@ -92,7 +92,7 @@ def balanced_counts(
     room: Sequence[float],
     *,
     rows: int,  # Of a micro-batch
-    copies: int,  # Of each trainable weight, besides itself
+    copies: float,  # Of each trainable weight, besides itself
     keep_ties: bool = True,
 ) -> list[int] | None:
     """Blocks for each stage, counting the work and the weights of the embeddings, the head and the loss."""

@@ -88,7 +88,7 @@ def fewest_checkpointed(
                 high[device] = middle[device]
     return first(high)
 
-# %% ../../nbs/planning/fitting.ipynb #4576b51b
+# %% ../../nbs/planning/fitting.ipynb #34868a85
 def _attention_notes(costs: Costs) -> list[str]:
     if costs.job.unfused_attention:
         return ["The devices have no fused kernel for this attention, so it needs more memory than with one."]
@@ -152,8 +152,8 @@ class Search(ABC):
         """What the process that offloads most keeps on the host."""
         layout, stages = execution_of(plan).layout, execution_of(plan).stages
         processes = [stage % layout.pp for stage in stages]
-        most = max(resident.gradients for resident in self.costs.residents(processes, layout.pp))
-        state = self.job.optimizer.states * most // (layout.tp * layout.shards)
+        most = max(resident.state for resident in self.costs.residents(processes, layout.pp))
+        state = most // (layout.tp * layout.shards)
         return state if self.hardware.accelerated else state + max(plan.peak_bytes)  # A CPU's memory is the host's.
 
     def runs(self, plan: Plan) -> bool:

@@ -18,7 +18,7 @@ from ..model.without_data import autocast_dtype
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/precision.ipynb #6e39c189
+# %% ../../nbs/step/precision.ipynb #ec737537
 @dataclass(frozen=True)
 class Precision:
     """The types of one job."""
@@ -50,10 +50,20 @@ class Precision:
         self,
         core: nn.Module,
         may_train: Container[str] = (),  # Weights that are frozen now, and could not be promoted later
+        *,
+        trains_bf16: bool = False,  # Whether the optimizer loses no update of a bf16 weight
     ) -> list[str]:
         """The names of the 16-bit weights that must become fp32 before training."""
         narrow = {name: p for name, p in core.named_parameters() if p.dtype in (torch.float16, torch.bfloat16)}
         trainable = [name for name, param in narrow.items() if param.requires_grad or name in may_train]
+        if trains_bf16:
+            if self.autocast == torch.float16 and any(narrow[name].dtype == torch.bfloat16 for name in trainable):
+                raise ValueError(
+                    "CompactAdamW keeps this model's weights in bf16, and fp16's loss scaling cannot handle their "
+                    "gradients. Use to_bf16() in place of to_fp16(), or precision='bf16' in a plan. On devices "
+                    "without bf16, load the model in fp32."
+                )
+            trainable = [name for name in trainable if narrow[name].dtype != torch.bfloat16]
         if trainable and self.autocast is None:  # Nothing would reconcile two types within one model.
             return list(narrow)
         return trainable

@@ -34,18 +34,13 @@ class Usage:
     def total(self) -> int:
         return self.weights + self.gradients + self.optimizer + self.activations + self.temporaries
 
-# %% ../../../nbs/planning/costs/memory.ipynb #98aaa42a
+# %% ../../../nbs/planning/costs/memory.ipynb #ca446739
 def at_optimizer_step(resident: Resident, job: Job, offload: bool) -> Usage:
-    optimizer = job.optimizer
-    temporaries = optimizer.temporaries * resident.largest
+    stepped = resident.largest if offload else resident.gradients
+    temporaries = job.optimizer.temporary_bytes(largest=resident.largest, stepped=stepped)
     if offload:  # State visits the device in chunks no larger than the largest parameter's.
-        state = 0
-        temporaries += optimizer.states * resident.largest
-    else:
-        state = optimizer.states * resident.gradients + optimizer.counter_bytes * resident.trainable
-    if optimizer.foreach:
-        temporaries += resident.largest if offload else resident.gradients
-    return Usage(resident.weights, resident.gradients, state, 0, temporaries)
+        return Usage(resident.weights, resident.gradients, 0, 0, temporaries + resident.largest_state)
+    return Usage(resident.weights, resident.gradients, resident.state, 0, temporaries)
 
 
 class DeviceBytes:

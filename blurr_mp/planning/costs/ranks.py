@@ -18,7 +18,7 @@ from ..layout import Layout
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/planning/costs/ranks.ipynb #f398c690
+# %% ../../../nbs/planning/costs/ranks.ipynb #acde3656
 class RankCosts:
     """The costs of one layout, with one division of the blocks and one number of micro-batches."""
 
@@ -49,7 +49,9 @@ class RankCosts:
             resident,
             weights=resident.weights // layout.shards,
             gradients=resident.gradients // layout.shards,
+            state=resident.state // layout.shards,
             largest=resident.largest // layout.shards,
+            largest_state=resident.largest_state // layout.shards,
         )
         device = DeviceBytes(own_shard, self.costs.job, offload)
         return self._memories[rank].peak(segments[rank :: layout.pp], device, bucket_bytes)
