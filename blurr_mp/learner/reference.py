@@ -46,18 +46,18 @@ def with_blank_reference(loss_func: object, batch: Batch) -> Batch:
         )
     return replace(batch, targets=(labels, torch.zeros(len(batch.rows))))
 
-# %% ../../nbs/learner/reference.ipynb #51ff4048
+# %% ../../nbs/learner/reference.ipynb #5051edd7
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-def _starts_from_the_base(hf_model: Any) -> bool:
+def starts_from_the_base(hf_model: Any) -> bool:
     starts = (str(getattr(config, "init_lora_weights", "")).lower() for config in hf_model.peft_config.values())
     return not any(start.startswith(_CHANGE_THE_BASE) for start in starts)
 
 
 def _base_stays(engine: Engine) -> bool:
     """Whether only weights train that turning the adapter off takes out of the model."""
-    if not is_peft(engine.hf_model) or not _starts_from_the_base(engine.hf_model):
+    if not is_peft(engine.hf_model) or not starts_from_the_base(engine.hf_model):
         return False
     adapters = {name for name in adapter_names(engine.hf_model) or () if not name.endswith(".bias") or "lora_" in name}
     trains_base = any(param.requires_grad and name not in adapters for name, param in engine.core.named_parameters())
@@ -79,7 +79,7 @@ def _adapter_off(hf_model: Any) -> Iterator[None]:
     finally:
         restore()
 
-# %% ../../nbs/learner/reference.ipynb #0d0467bc
+# %% ../../nbs/learner/reference.ipynb #09e8836d
 def _row_hashes(batch: Batch) -> list[int]:
     ids, labels = batch.inputs["input_ids"], batch.targets[0]
     mask = batch.inputs.get("attention_mask", torch.ones_like(ids)) != 0
@@ -105,7 +105,7 @@ def _scores(learn: Learner, engine: Engine, batch: Batch, *, without_adapter: bo
 def _remember(reference: Reference, learn: Learner, engine: Engine, batch: Batch) -> None:
     hashes = _row_hashes(batch)
     if not all(row in reference.log_probs for row in hashes):
-        has_adapter = is_peft(engine.hf_model) and _starts_from_the_base(engine.hf_model)
+        has_adapter = is_peft(engine.hf_model) and starts_from_the_base(engine.hf_model)
         scores = _scores(learn, engine, batch, without_adapter=has_adapter)
         reference.log_probs.update(zip(hashes, scores.tolist(), strict=True))
 

@@ -23,7 +23,7 @@ from ..model.units import Structure
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/learner/saved_adapters.ipynb #bf80b43f
+# %% ../../nbs/learner/saved_adapters.ipynb #36c884f4
 PEFT_PREFIX = "base_model.model."  # Of the core's names, as peft knows them
 
 
@@ -32,15 +32,26 @@ def has_adapters(hf_model: Any) -> bool:
     return is_peft(hf_model) and hasattr(core_of(hf_model), "peft_config")
 
 
+_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+
+
+def name_in_base(name: str) -> str:
+    """The name that a weight had before peft wrapped its layer."""
+    return _WRAPPERS.sub("", name)
+
+
 def _is_of_base(hf_model: Any, name: str) -> bool:
     return not any(mark in name for mark in (hf_model.base_model.prefix, "modules_to_save", "trainable_tokens_"))
 
-# %% ../../nbs/learner/saved_adapters.ipynb #da0d5841
+# %% ../../nbs/learner/saved_adapters.ipynb #2ec5f50e
+def last_layer_prefixes(structure: Structure) -> tuple[str, ...]:
+    return tuple(f"{unit.name}." for unit in structure.units if unit.after_blocks)
+
+
 def changed_base_names(hf_model: Any, structure: Structure, stepped: Collection[Tensor]) -> list[str]:
     """The weights that an adapter's base cannot supply. The optimizer has those in `stepped`."""
     core = core_of(hf_model)
-    last_layers = [] if core.can_generate() else [unit.name for unit in structure.units if unit.after_blocks]
-    prefixes = tuple(f"{name}." for name in last_layers)
+    prefixes = () if core.can_generate() else last_layer_prefixes(structure)
     return [
         name
         for name, param in core.named_parameters()
@@ -58,7 +69,15 @@ def add_to_adapters(weights: Mapping[str, Tensor], made: Path) -> None:
         save_file(added | load_file(file), larger, metadata={"format": "pt"})
         larger.replace(file)
 
-# %% ../../nbs/learner/saved_adapters.ipynb #f53ac463
+# %% ../../nbs/learner/saved_adapters.ipynb #bea26e91
+def base_config(core: Any, base: str) -> Any:
+    """The config in the files of `base`. None if this machine does not have them."""
+    try:
+        return type(core.config).from_pretrained(base, local_files_only=True) if base else None
+    except (OSError, ValueError):
+        return None
+
+
 def needs_own_base(hf_model: Any) -> bool:
     """Whether this is a classifier that the base named by its adapters would not describe."""
     core = core_of(hf_model)
@@ -67,9 +86,7 @@ def needs_own_base(hf_model: Any) -> bool:
         return False
     if not base or Path(base).name == BASE_FOLDER or Path(base, BASE_FOLDER).exists():  # It is an earlier save's copy.
         return True
-    try:
-        theirs = type(core.config).from_pretrained(base, local_files_only=True)
-    except (OSError, ValueError):
+    if (theirs := base_config(core, base)) is None:
         return True
     names = ("id2label", "problem_type", "pad_token_id", "vocab_size")
     return any(getattr(theirs, name, None) != getattr(core.config, name, None) for name in names)
@@ -85,8 +102,7 @@ def check_not_merged(hf_model: Any) -> None:
 
 def base_weights(hf_model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The base's weights, under the names that they had before peft wrapped its layers."""
-    wrappers = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
-    return {wrappers.sub("", name): tensor for name, tensor in weights.items() if _is_of_base(hf_model, name)}
+    return {name_in_base(name): tensor for name, tensor in weights.items() if _is_of_base(hf_model, name)}
 
 # %% ../../nbs/learner/saved_adapters.ipynb #832ffc4d
 def _write_json(file: Path, content: Mapping[str, Any]) -> None:
