@@ -159,7 +159,7 @@ def _driver_of(learn: Learner) -> Driver | None:
     cb: ModelParallelCallback = override.args[0]
     return cb._driver_for(learn)
 
-# %% ../../nbs/learner/callback.ipynb #a51d7808
+# %% ../../nbs/learner/callback.ipynb #eaa82dc1
 @patch
 def save_pretrained(self: Learner, *args: Any, **kwargs: Any) -> Any:
     """`save_pretrained(folder)` writes a plain transformers or PEFT folder, with the tokenizer and label names.
@@ -173,6 +173,7 @@ def save_pretrained(self: Learner, *args: Any, **kwargs: Any) -> Any:
 
     def save(folder: str | Path, merge: bool = False) -> Path:
         with driver.processes.guarded():
+            driver.place_for_saving()
             save_folder(self, driver.engine, Path(folder).resolve(), merge=merge)
         return Path(folder)
 

@@ -1,0 +1,55 @@
+"""Tiny bases on disk, loaded plain or quantized, with adapters."""
+
+import warnings
+
+import peft
+import torch
+import transformers as hf
+from hardware import vgpu
+from texts import word_tokenizer
+from zoo import tiny
+
+from blurr_mp.all import get_hf_objects
+
+QUANTIZATIONS = {
+    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    "fp4": {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"},
+    "int8": {"load_in_8bit": True, "llm_int8_threshold": 0.0},
+}
+
+
+def save_base(folder="base", family="llama", model=None, **changes):
+    word_tokenizer().save_pretrained(folder)
+    layers = {} if family == "t5" else {"num_hidden_layers": 2}
+    (model or tiny(family, **layers, **changes)).save_pretrained(folder)
+    return folder
+
+
+def quantizing(kind):
+    """The arguments of `from_pretrained` for a kind of quantization, or for None."""
+    if kind is None:
+        return {}
+    import bitsandbytes  # noqa: F401
+
+    if vgpu:
+        vgpu.adopt("bitsandbytes")
+    return {"quantization_config": hf.BitsAndBytesConfig(**QUANTIZATIONS[kind])}
+
+
+def load_base(kind=None, folder="base", auto=hf.AutoModelForCausalLM, **options):
+    return get_hf_objects(folder, auto, model_kwargs=quantizing(kind) | options)[-1]
+
+
+def adapted(base, seed=0, **options):
+    """`base` with LoRA adapters that change its output from the start."""
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 2, "target_modules": "all-linear", "init_lora_weights": False} | options)
+    with warnings.catch_warnings(action="ignore"):
+        return peft.get_peft_model(base, config)
+
+
+@torch.no_grad()
+def logits(model, data):
+    """On the host, for the first batch. `model` may be a `Learner`'s."""
+    output = model.eval()(**data[0][0])
+    return getattr(output, "logits", output).float().cpu()
