@@ -97,7 +97,7 @@ def parse_devices(values: Iterable[object]) -> list[torch.device]:
             raise ValueError(f"Device {device} is named more than once. Name each device once.")
     return devices
 
-# %% ../../nbs/model/devices.ipynb #4fd82836
+# %% ../../nbs/model/devices.ipynb #3b0645c2
 def room_on(device: torch.device, ours: Iterable[torch.Tensor] = ()) -> int:
     """The bytes that a job may use on `device`: what is free, and what its own tensors, `ours`, already take."""
     taken = sum(tensor.nbytes for tensor in ours if tensor.device == device)
@@ -106,6 +106,19 @@ def room_on(device: torch.device, ours: Iterable[torch.Tensor] = ()) -> int:
     free, _ = torch.accelerator.get_memory_info(device)
     cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
     return free + cached + taken
+
+
+_BINARY_UNITS = {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+_DECIMAL_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+BYTE_UNITS = _BINARY_UNITS | _DECIMAL_UNITS
+
+
+def read_bytes(size: object) -> int | None:
+    """The bytes that a number or a text such as "256GiB" stands for. None if it is neither."""
+    if isinstance(size, str) and (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*", size.lower())):
+        return int(float(match[1]) * BYTE_UNITS[match[2]]) if match[2] in BYTE_UNITS else None
+    is_amount = isinstance(size, int | float) and not isinstance(size, bool) and 0 <= size < 2**62
+    return int(size) if is_amount else None  # type: ignore[call-overload]
 
 
 def format_bytes(n_bytes: float) -> str:

@@ -46,7 +46,7 @@ def describe_job(costs: Costs) -> str:
         f"{type(costs.core).__name__}, {size} parameters: {rows} rows of {tokens} tokens in {costs.job.precision.name}"
     )
 
-# %% ../../nbs/planning/report.ipynb #c79895a0
+# %% ../../nbs/planning/report.ipynb #46c7bd16
 def _table(plan: Plan, overshoots: Sequence[float]) -> list[list[str]]:
     names = [str(name) for name in plan.device_map]
     cells = []
@@ -73,6 +73,27 @@ def _speed_lines(rates: Rates) -> list[str]:
     ]
 
 
+def _host_lines(plan: Plan) -> list[str]:
+    execution, lines = plan._execution, []
+    n_blocks = len({block for blocks in plan.device_map.values() for block in blocks})
+    if plan.offloaded_blocks:
+        when = "ahead of their use" if execution.savings.window_size > 1 else "one at a time"
+        lines.append(
+            f"The frozen weights of {len(plan.offloaded_blocks)} of {n_blocks} blocks wait in host memory, and are "
+            f"fetched {when}."
+        )
+        if not execution.pins:
+            lines.append("The host has too little memory to pin them, which makes each fetch slower.")
+    if inputs := execution.savings.inputs_on_host:
+        lines.append(f"The inputs of {len(inputs)} checkpointed blocks wait in host memory for the backward pass.")
+    if execution.mlp_tokens:
+        lines.append(f"The MLP of each checkpointed block takes {execution.mlp_tokens:,} tokens at a time.")
+    if plan.host_bytes:
+        room = "" if execution.host_room is None else f" of {format_bytes(execution.host_room)}"
+        lines.append(f"Host memory: {format_bytes(plan.host_bytes)}{room}{' for each rank' if plan.layout else ''}.")
+    return lines
+
+
 def _lines(plan: Plan, rates: Rates) -> list[str]:
     lines = []
     if plan.layout:
@@ -81,6 +102,7 @@ def _lines(plan: Plan, rates: Rates) -> list[str]:
     lines += [
         f"Micro-batches: {plan.micro_batches}. Checkpointed blocks: {spans(plan.checkpointed_blocks)}. "
         f"Optimizer state: {state}.",
+        *_host_lines(plan),
         f"Headroom: {plan.headroom:.0%} of each device is kept for the runtime and fragmentation, beyond the peak.",
         *_speed_lines(rates),
         *plan.notes,
