@@ -73,7 +73,7 @@ def better(best: Plan | None, found: Plan, margin: float = 0.002) -> Plan:
         return found if found_rank < best_rank else best
     return found if found.step_seconds < best.step_seconds * (1 - margin) else best
 
-# %% ../../nbs/planning/fitting.ipynb #a928be65
+# %% ../../nbs/planning/fitting.ipynb #9691451f
 def _attention_notes(costs: Costs) -> list[str]:
     if costs.job.unfused_attention:
         return ["The devices have no fused kernel for this attention, so it needs more memory than with one."]
@@ -119,7 +119,7 @@ class Search(ABC):
 
     def _advice_on(self, plan: Plan) -> list[str]:
         if excess(plan):
-            return self.advise()
+            return self.advise() or ["devices with more memory"]
         each = " for each rank" if plan.layout else ""
         needed, room = format_bytes(plan.host_bytes), format_bytes(execution_of(plan).host_room or 0)
         return [f"{needed} of host memory{each}, where {room} is free", *self.advise()]
