@@ -15,8 +15,8 @@ def bend_output(block, number, setup):
 
 @contextmanager
 def with_transform():
-    *inner, checkpoint = transforms.BLOCK_TRANSFORMS
-    with mock.patch.object(transforms, "BLOCK_TRANSFORMS", [*inner, bend_output, checkpoint]):
+    *inner, checkpoint, to_host = transforms.BLOCK_TRANSFORMS
+    with mock.patch.object(transforms, "BLOCK_TRANSFORMS", [*inner, bend_output, checkpoint, to_host]):
         yield
 
 

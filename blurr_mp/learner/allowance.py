@@ -95,8 +95,15 @@ class Allowance:
             shortcuts = self._in_training = self._in_training.without(shortcuts.bars)
         return shortcuts
 
-# %% ../../nbs/learner/allowance.ipynb #e5cd46fa
-COSTLY = (Shortcut.CUTTING, Shortcut.INTERLEAVING, Shortcut.EARLY_BACKWARD, Shortcut.CHECKPOINTING, Shortcut.FUSED_HEAD)
+# %% ../../nbs/learner/allowance.ipynb #6bcefdd7
+COSTLY = (
+    Shortcut.CUTTING,
+    Shortcut.INTERLEAVING,
+    Shortcut.EARLY_BACKWARD,
+    Shortcut.CHECKPOINTING,
+    Shortcut.FUSED_HEAD,
+    Shortcut.FUSED_LAYERS,
+)
 
 
 def notes_on(shortcuts: Shortcuts) -> list[str]:

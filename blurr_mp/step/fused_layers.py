@@ -110,7 +110,12 @@ def _as_gated(mlp: nn.Module) -> _Gated | None:
                 return found
     return None
 
-# %% ../../nbs/step/fused_layers.ipynb #c6a08b5a
+# %% ../../nbs/step/fused_layers.ipynb #05af435a
+def could_be_fused(module: nn.Module) -> bool:
+    """Whether `module` is of a kind that is fused, or that is a part of what is: a layer or an MLP."""
+    return takes_one_argument(type(module).forward) or hasattr(module, "lora_A")
+
+
 def _by_position(fused: Forward, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """A formula has names of its own for its arguments."""
     return type(module).forward(module, *args, **kwargs) if kwargs else fused(*args)
