@@ -13,7 +13,7 @@ from formats import jobs
 from formats.names import pickled_names
 
 FOLDER = Path(__file__).with_name("formats")
-FIRST_WRITTEN_BY = {"learner_1.pkl": "0.1.0", "learner_3.pkl": "0.2.0"}
+FIRST_WRITTEN_BY = {"learner_1.pkl": "0.1.0"} | {file.name: "0.2.0" for file in FOLDER.glob("learner_3*.pkl")}
 # In 0.1.0 each of these methods of a `Learner` is pickled as `partial(dispatch, callback, learn, name)`, and `name`,
 # a method of the driver, is looked up when it is called.
 DISPATCHED = {

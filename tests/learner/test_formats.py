@@ -8,7 +8,7 @@ import pytest
 import torch
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import load_learner
-from formats import jobs
+from formats import jobs, singles
 from hardware import use_devices
 from oracle import assert_same, devices_of
 from safetensors.torch import load_file
@@ -179,6 +179,25 @@ def test_checkpoint_format_1_with_a_score_and_without_checksums():
 @pytest.mark.parametrize("version", [1, 3])
 def test_export_format(version):
     assert_predicts(load_learner(FOLDER / f"learner_{version}.pkl"), "saved")
+
+
+@pytest.mark.parametrize("name", singles.LEARNERS)
+def test_a_file_of_one_feature(name):
+    if singles.LEARNERS[name] is singles.qlora:
+        pytest.importorskip("bitsandbytes")
+    torch.manual_seed(1)
+    file = FOLDER / name
+    learn = load_learner(file) if file.suffix == ".pkl" else singles.LEARNERS[name]().load(file.with_suffix(""))
+    assert_close(jobs.as_json(singles.answers(learn, name)), json.loads(singles.RECORDED.read_text())[name])
+
+
+def test_the_kept_checkpoints_have_their_features():
+    kept = {name: torch.load(FOLDER / name) for name in singles.LEARNERS if name.endswith(".pth")}
+    assert {name: (content["blurr_mp"], *content.keys() & {"base", "reference"}) for name, content in kept.items()} == {
+        "checkpoint_1_reference.pth": (1, "reference"),
+        "checkpoint_2_without_base.pth": (2, "base"),
+        "checkpoint_2_quantized.pth": (2,),
+    }
 
 
 def test_speeds_format_1():

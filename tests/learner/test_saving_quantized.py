@@ -10,7 +10,7 @@ import transformers as hf
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import load_learner
 from hardware import use_devices
-from oracle import assert_same, devices_of, learner, plain_logits, plain_run
+from oracle import assert_same, devices_of, learner, plain_run
 from safetensors.torch import load_file
 from zoo import batches
 
