@@ -155,6 +155,42 @@ def test_lora_over_a_bf16_base_is_what_the_planner_assumes(run, models):
     assert json.loads(run(line)[1])["peak_bytes"] == own.to_dict()["peak_bytes"]
 
 
+def test_qlora_is_trained_saved_repeated_and_merged(run, models):
+    pytest.importorskip("peft")
+    pytest.importorskip("bitsandbytes")
+    ROWS[::3][["text"]].to_csv("few.csv", index=False)
+    status, out, err = run("train --model {gpt2} --data few.csv --quantize nf4 --lr 1e-2 --out adapter")
+    assert (status, err) == (0, "") and "rank 16" in out and "over a quantized base" in out
+    assert {"quantize: nf4", "lora_rank: 16"} <= set(Path("adapter/train_settings.yaml").read_text().splitlines())
+    assert losses(run("train --config adapter/train_settings.yaml --merge --out merged")[1]) == losses(out)
+    assert "quantization_config" not in Path("merged/config.json").read_text()
+    flags = ["train", "--model", "merged", "--data", "few.csv"]
+    assert set_up(make_parser().parse_args(flags)).learn.validate()[0] == pytest.approx(losses(out)[1], abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "{gpt2} --quantize int8 --precision bf16",
+        "packed --quantize nf4",
+        "{gpt2} --optimizer compact_adamw --precision bf16",
+        *(pytest.param(flags, marks=pytest.mark.sweep) for flags in ("packed", "{gpt2} --quantize fp4 --lora-rank 2")),
+    ],
+)
+def test_plan_assumes_the_model_that_train_loads(run, models, flags):
+    pytest.importorskip("peft")
+    pytest.importorskip("bitsandbytes")
+    if "packed" in flags:
+        fp4 = {"quantization_config": hf.BitsAndBytesConfig(load_in_4bit=True), "dtype": torch.bfloat16}
+        shutil.copytree(models["gpt2"], "packed")
+        hf.AutoModelForCausalLM.from_pretrained(models["gpt2"], device_map="cpu", **fp4).save_pretrained("packed")
+    args = make_parser().parse_args(f"train --data rows.csv --task causal_lm --model {flags}".format(**models).split())
+    model = set_up(args).learn.model.hf_model
+    job = {"batch_size": 4, "seq_len": 16, "precision": args.precision, "optimizer": args.optimizer or "fused_adamw"}
+    planned = run(f"plan {flags} --devices 2x1GiB --batch-size 4 --seq-len 16 --json")[1]
+    assert json.loads(planned)["peak_bytes"] == plan_training(model, "2x1GiB", **job).to_dict()["peak_bytes"]
+
+
 def test_a_mistake_in_the_validation_rows_names_their_file(run):
     line = "train --model {gpt2} --data rows.csv --valid-data dev.jsonl"
     Path("dev.jsonl").write_text('{"body": "a"}\n{"body": "b"}')
@@ -221,6 +257,7 @@ def assert_one_line(result, cause):
         ("train --valid-data rows.csv", "Give --data"),
         ("train --config absent.yaml", "cannot read absent.yaml"),
         ("train --model {t5} --data rows.csv --pack", "Leave out --pack"),
+        ("train --model {gpt2} --data rows.csv --optimizer lion", "it must be one of fused_adamw, compact_adamw"),
         ("train --model {t5} --data rows.csv --task seq2seq --chat-template chatml", "Leave out --chat-template"),
         ("train --dp 2", "torchrun"),
         ("train --model ./no/such/folder", "no such folder"),

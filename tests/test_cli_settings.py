@@ -55,6 +55,7 @@ def test_flags_win_even_with_their_default_values():
         ("model: [a, b]", "it must be a single value"),
         ("merge: maybe", "it must be true or false"),
         ("task: poetry", "it must be one of classification"),
+        ("quantize: q4", "it must be one of nf4, fp4, int8"),
         ("max-length: 8\nmax_length: 9", "given twice"),
         ("format: 2", "from a newer blurr_mp"),
         ("bs: 2\n lr: [", "line 2 is not valid YAML"),

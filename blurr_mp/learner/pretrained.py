@@ -132,23 +132,24 @@ def save_folder(learn: Learner, engine: Engine, folder: Path, *, merge: bool = F
     else:
         on_main_process(engine, lambda: write(engine.core.state_dict()))
 
-# %% ../../nbs/learner/pretrained.ipynb #61111454
-def _merged_bytes(engine: Engine) -> int:
+# %% ../../nbs/learner/pretrained.ipynb #2f7b27fb
+def _merged_bytes(learn: Learner, engine: Engine) -> int:
     layers = quantized_layers(engine.whole_model())
     n_dequantized = sum(layer.in_features * layer.out_features for layer in layers.values())
-    return trained_bytes(engine, but_for=layers) + n_dequantized * dequantized_type(engine.core).itemsize
+    return trained_bytes(learn, engine, but_for=layers) + n_dequantized * dequantized_type(engine.core).itemsize
 
 
 def _room_needed(learn: Learner, engine: Engine, merge: bool) -> tuple[int, int]:
     """The bytes of a file of weights, and how many times that the disk holds while they are written."""
     is_adapter = _saves_adapters_alone(learn, engine, merge)
     unused = quantized_layers(engine.core) if is_adapter else {}
-    gathered = (copies_on_disk(engine) - 1) * trained_bytes(engine, but_for=unused)
+    gathered = (copies_on_disk(engine) - 1) * trained_bytes(learn, engine, but_for=unused)
     if merge:
-        n_bytes = min(_merged_bytes(engine), SHARD_BYTES)
-        return n_bytes, 1 + math.ceil((_merged_bytes(engine) + gathered) / n_bytes)
+        merged = _merged_bytes(learn, engine)
+        n_bytes = min(merged, SHARD_BYTES)
+        return n_bytes, 1 + math.ceil((merged + gathered) / n_bytes)
     if not is_adapter:
-        return trained_bytes(engine), copies_on_disk(engine)
+        return trained_bytes(learn, engine), copies_on_disk(engine)
     trained = (param for param in engine.whole_model().parameters() if param.requires_grad)
     n_bytes = sum(weight_bytes(param, torch.float32) for param in trained)
     return n_bytes, 1 + math.ceil(gathered / max(1, n_bytes))
@@ -156,6 +157,8 @@ def _room_needed(learn: Learner, engine: Engine, merge: bool) -> tuple[int, int]
 
 def rehearse_saving(learn: Learner, engine: Engine, folder: Path, *, merge: bool = False) -> None:
     """Refuse now if `save_folder` would fail after training. It leaves nothing."""
+    if learn.opt is None:  # It decides the type that the weights will have.
+        learn.create_opt()
     room = _room_needed(learn, engine, merge and has_any_to_merge(_hf_model(learn)))
 
     def rehearse() -> None:

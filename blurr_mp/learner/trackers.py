@@ -21,7 +21,6 @@ from .checkpoint_format import read_checkpoint
 from .checkpoints import checkpoint_path, copies_on_disk, left_out, on_main_process, trained_bytes
 from .fastai_internals import first_epoch
 from .files import check_can_save, free_bytes
-from .optimizer import optimizer_cost
 from ..model.devices import format_bytes
 
 # %% auto #0
@@ -78,7 +77,7 @@ def _check_has_score(learn: Learner, cb: SaveModelCallback) -> None:
                 "give it monitor='train_loss' or every_epoch=True."
             )
 
-# %% ../../nbs/learner/trackers.ipynb #0531ee8e
+# %% ../../nbs/learner/trackers.ipynb #a17fe7a8
 def _saved_score(file: Path, monitor: str) -> float | None:
     try:
         score: float | None = read_checkpoint(file).get("scores", {}).get(monitor)
@@ -109,8 +108,7 @@ def prepare_savers(learn: Learner, engine: Engine) -> None:
             continue
         _check_has_score(learn, cb)
         with_base = getattr(learn.save, "keywords", {}).get("with_base")  # The user may have bound it.
-        states = optimizer_cost(learn.opt).states if cb.with_opt else 0
-        n_bytes = trained_bytes(engine, states, but_for=set(left_out(engine, with_base)))
+        n_bytes = trained_bytes(learn, engine, with_opt=cb.with_opt, but_for=set(left_out(engine, with_base)))
         on_main_process(engine, partial(_check_room, files, n_bytes, copies_on_disk(engine)))
         if first_epoch(learn) > 0 and not cb.every_epoch and not cb.at_end:
             _resume_best(learn, engine, cb)
