@@ -1,20 +1,25 @@
 """The full-size jobs. To add one, add a line to `JOBS`."""
 
+import tempfile
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
-from virtual import Batch, Step, full_size, train, vgpu, well_known
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
+from virtual import Batch, Machine, Step, full_size, train_on, vgpu, well_known
 
-from blurr_mp.all import ModelParallelCallback, Plan
+from blurr_mp.all import CompactAdamW, FusedAdamW, ModelParallelCallback, Plan, get_hf_objects
+from blurr_mp.model.quantized import quantization_config
 
 LORA_RANK = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """A model at its real size, trained in bf16 with fused AdamW."""
+    """A model at its real size, trained in bf16."""
 
     model: str  # A key of `well_known.CONFIGS`
     devices: int
@@ -23,6 +28,8 @@ class Job:
     length: int  # The most tokens in a row
     median: int | None = None  # If given, the rows' lengths are log-normal, with a sigma of 0.8
     lora: bool = False  # On every linear layer, over a bf16 base; otherwise all weights train
+    quantize: str | None = None  # The base, which is then loaded from a sparse checkpoint
+    compact: bool = False  # Whether the weights are in bf16, under `CompactAdamW`; otherwise `FusedAdamW` steps
     options: Mapping[str, object] = field(default_factory=dict)  # The callback's
 
     @property
@@ -43,8 +50,11 @@ class Job:
         return sides * sum(self.lengths)
 
     def build(self) -> tuple[torch.nn.Module, Batch]:
-        """The model, on the CPU and without values, and a batch for it."""
-        model = full_size.build(self.model, torch.bfloat16 if self.lora else torch.float32)
+        """The model, without values, and a batch for it."""
+        if self.quantize:
+            model = self._load_quantized()
+        else:
+            model = full_size.build(self.model, torch.bfloat16 if self.lora or self.compact else torch.float32)
         batch = well_known.batch(model, self.lengths)
         if self.lora:
             from peft import LoraConfig, get_peft_model
@@ -52,20 +62,36 @@ class Job:
             model = get_peft_model(model, LoraConfig(r=LORA_RANK, target_modules="all-linear"))
         return model, batch
 
+    def _load_quantized(self) -> torch.nn.Module:
+        import bitsandbytes  # noqa: F401  It defines its ops.
+
+        vgpu.adopt("bitsandbytes")
+        options = {"quantization_config": quantization_config(self.quantize, torch.bfloat16), "device_map": "auto"}
+        with tempfile.TemporaryDirectory() as folder:
+            full_size.write_folder(self.model, Path(folder))
+            words = Tokenizer(models.WordLevel({"<pad>": 0}, unk_token="<pad>"))
+            PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>").save_pretrained(folder)
+            model_cls = well_known.auto_class(well_known.CONFIGS[self.model]())
+            return get_hf_objects(folder, model_cls, model_kwargs=options)[-1]
+
     def run(self) -> tuple[Plan, Step]:
         """Train with the callback: the plan that it made, and the second step."""
         callback = ModelParallelCallback(**self.options)
         with vgpu.hollow(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The optimizer's state is offloaded")  # The plan says so too.
-            step = train(*self.build(), self.capacities, callback, precision="bf16")
+            warnings.filterwarnings("ignore", ".* offloaded to host memory")  # The plan says so too.
+            with Machine(self.capacities) as machine:
+                optimizer = CompactAdamW if self.compact else FusedAdamW
+                step = train_on(machine, *self.build(), callback, precision="bf16", opt_func=optimizer)
         return callback.plan, step
 
     def cells(self, plan: Plan) -> dict[str, str]:
         """The first cells of this job's row in a table."""
         words = [well_known.TITLES.get(self.model, self.model)]
         if self.lora:
-            words.append("LoRA")
-        words += [f"`{name}={value}`" for name, value in self.options.items()]
+            words.append("QLoRA" if self.quantize else "LoRA")
+        if self.compact:
+            words.append("`CompactAdamW`")
+        words += [f"`{name}={value}`" for name, value in self.options.items() if name != "host_memory"]
         if plan.offload_optimizer:
             words.append("optimizer offloaded")
         return {

@@ -10,6 +10,8 @@ from pathlib import Path
 # Each section is the script of that name, and takes this many processes.
 SECTIONS = {
     "speed": 1,
+    "large_jobs": 1,
+    "largest_models": 1,
     "accuracy": 1,
     "rank_accuracy": 4,
     "small_accuracy": 1,

@@ -63,9 +63,17 @@ class Machine:
 
 
 def train(
+    model: torch.nn.Module, batch: Batch, capacities: Sequence[int], callback: ModelParallelCallback, **settings: Any
+) -> Step:
+    """As `train_on`, for a model that is not on the devices yet."""
+    with Machine(capacities) as machine:
+        return train_on(machine, model, batch, callback, **settings)
+
+
+def train_on(
+    machine: Machine,
     model: torch.nn.Module,
     batch: Batch,
-    capacities: Sequence[int],
     callback: ModelParallelCallback,
     *,
     precision: str = "fp32",
@@ -73,7 +81,7 @@ def train(
 ) -> Step:
     """Take two steps on `batch`, and measure the second. `callback.plan` is then the plan that it followed."""
     learner_kwargs = {"loss_func": LMLoss(), "opt_func": FusedAdamW, "train_bn": False} | learner_kwargs
-    with Machine(capacities) as machine, ExitStack() as stack:
+    with ExitStack() as stack:
         learn = Learner(DataLoaders([batch] * 2, []), model, cbs=[callback], splitter=hf_splitter, **learner_kwargs)
         if precision == "bf16":
             learn.to_bf16()
