@@ -153,7 +153,7 @@ class _PlacedEngine(Engine):
         names, rooms = [str(device) for device in devices], [room_on(device, ours) for device in devices]
         return Hardware(names, rooms, self.options.headroom, accelerated=self.is_accelerated, host_room=host_room(ours))
 
-# %% ../../../nbs/engines/one_process/engine.ipynb #c0eccb52
+# %% ../../../nbs/engines/one_process/engine.ipynb #e06de402
 class OneProcessEngine(_PlacedEngine):
     """Drives all of a model's devices from one thread."""
 
@@ -251,7 +251,10 @@ class OneProcessEngine(_PlacedEngine):
         if not auxiliary or self.shortcuts.allows(Shortcut.ROUTER_SUMS):
             return super().forward(batch, auxiliary)
         setup = StepSetup(
-            checkpointed=self.checkpointed_blocks, mlp_tokens=self.mlp_tokens, inputs_on_host=self.inputs_on_host
+            fuses_layers=self.fuses_layers,
+            checkpointed=self.checkpointed_blocks,
+            mlp_tokens=self.mlp_tokens,
+            inputs_on_host=self.inputs_on_host,
         )
         with transformed(self.core, self.structure.blocks, setup):
             return self._call_whole(batch, auxiliary)
