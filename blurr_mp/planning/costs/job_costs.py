@@ -32,13 +32,14 @@ from ...step.transforms import BLOCK_TRANSFORMS
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/planning/costs/job_costs.ipynb #64331ade
+# %% ../../../nbs/planning/costs/job_costs.ipynb #54014c67
 @dataclass
 class Resident:
     """What stays on a device from step to step."""
 
     weights: int = 0
     gradients: int = 0
+    bf16_gradients: int = 0  # Among them
     state: int = 0  # The optimizer's, wherever it waits
     largest: int = 0  # Of the gradients
     largest_state: int = 0  # Of one parameter
@@ -48,6 +49,7 @@ class _Weight(NamedTuple):
     n_bytes: int
     gradient_bytes: int
     state_bytes: int
+    is_bf16: bool
     users: list[int]  # The positions of the units that use it
 
 
@@ -61,7 +63,7 @@ class MicroBatchTime(NamedTuple):
     def seconds(self, rows: int) -> float:
         return self.first_row + self.further_row * (rows - 1)
 
-# %% ../../../nbs/planning/costs/job_costs.ipynb #06298e1f
+# %% ../../../nbs/planning/costs/job_costs.ipynb #ec74f9b5
 _TRACES: LRUCache[tuple[object, ...], list[UnitCost]] = LRUCache(maxsize=512)
 
 
@@ -109,7 +111,7 @@ class Costs:
             ranks = self.tp if slices.get(tensor) else 1
             sizes = allocated(weight_bytes(tensor) // ranks), allocated(gradient_bytes(tensor) // ranks)
             state = optimizer.state_bytes(tensor.numel() // ranks, tensor.itemsize) if tensor.requires_grad else 0
-            found.append(_Weight(*sizes, state, [position[name] for name in units]))
+            found.append(_Weight(*sizes, state, tensor.dtype == torch.bfloat16, [position[name] for name in units]))
         return found
 
     @cached_property
@@ -220,6 +222,7 @@ class Costs:
                 resident.weights += weight.n_bytes
                 if weight.gradient_bytes:
                     resident.gradients += weight.gradient_bytes
+                    resident.bf16_gradients += weight.gradient_bytes if weight.is_bf16 else 0
                     resident.state += weight.state_bytes
                     resident.largest_state = max(resident.largest_state, weight.state_bytes)
                     resident.largest = max(resident.largest, weight.gradient_bytes)

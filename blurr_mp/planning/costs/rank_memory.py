@@ -97,7 +97,7 @@ def _when_gathered(unit: UnitInSegment, weights: int, staying: int) -> UnitInSeg
     backward = replace(cost.backward, first_peak=max(in_pass, at_end))
     return unit._replace(cost=replace(cost, forward=forward, backward=backward), gradients=staying)
 
-# %% ../../../nbs/planning/costs/rank_memory.ipynb #07e67f33
+# %% ../../../nbs/planning/costs/rank_memory.ipynb #203b885f
 class RankMemory:
     """The memory of the pipeline rank `rank`, given the stage of each position."""
 
@@ -152,6 +152,9 @@ class RankMemory:
                 gradients = device.all_gradients - device.gradients
                 device.reach(gradients + as_computed + in_fp32, gradients)
                 device.activations += as_computed // self.layout.dp if self.is_last else 0
+        dp = self.layout.dp
+        if job.optimizer.sums_in_two_parts(job.micro_batch_rows(1, dp), job.micro_batch_rows(self.count, dp)):
+            device.sum_in_two_parts(self.layout.shards)
         if self.layout.shard:
             device.copies += sum(self.weights[position] for position in self.own - self.blocks)
 
