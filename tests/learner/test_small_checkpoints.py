@@ -64,7 +64,7 @@ def test_another_base_is_refused_and_nothing_changes():
     other = adapted(other, seed=1)
     before, learn = weights(other), on_cpu(other)
     with pytest.raises(
-        ValueError, match=r"1 of the 21 weights differ: model.layers.1.mlp.up_proj.weight has other val"
+        ValueError, match=r"1 of the 21 weights differ: model.layers.1.mlp.up_proj.weight has other"
     ):
         learn.load("small")
     assert_same(weights(other), before, rtol=0, atol=0)
