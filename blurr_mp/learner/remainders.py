@@ -18,14 +18,18 @@ def with_remainders(weights: Tensor, remainders: Tensor) -> Tensor:
     wide.view(torch.int32).addcmul_(remainders, weights.bool(), value=256)
     return wide
 
-# %% ../../nbs/learner/remainders.ipynb #e5272fda
+# %% ../../nbs/learner/remainders.ipynb #09ff0934
 _QUIET_NAN = 0x7FC00000  # A larger bit pattern could overflow into a number.
 _HALF_A_PLACE = 0x8000  # Of a bf16 weight
 
 
+def dither(step: int) -> int:
+    """From 0 to 255. A stride near the golden ratio spreads any run of steps evenly."""
+    return step * 159 % 256
+
+
 def store_with_remainders(wide: Tensor, weights: Tensor, remainders: Tensor, *, step: int) -> None:
     """Round the flat fp32 tensor `wide`, which is used up, into `weights` and `remainders`."""
-    dither = step * 159 % 256  # A stride near the golden ratio spreads any run of steps evenly.
-    bits = wide.view(torch.int32).clamp_(max=_QUIET_NAN).add_(_HALF_A_PLACE + dither)
+    bits = wide.view(torch.int32).clamp_(max=_QUIET_NAN).add_(_HALF_A_PLACE + dither(step))
     weights.copy_(bits.view(torch.bfloat16)[1::2])
     torch.bitwise_xor(bits.view(torch.int8)[1::4], -128, out=remainders)  # Takes the half place off again.
