@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/model/bnb_internals.ipynb #c434bced
+# %% ../../nbs/model/bnb_internals.ipynb #cd8142f7
 def is_4bit(tensor: Tensor) -> bool:
     return "quant_state" in vars(tensor)
 
@@ -46,6 +46,10 @@ def bnb_layers(model: nn.Module) -> dict[str, Any]:
 def outlier_threshold(layer: Any) -> float:
     """From what size on an int8 layer takes an input for an outlier. It is 0 where none is, and for a 4-bit layer."""
     return float(layer.state.threshold) if "state" in vars(layer) else 0.0
+
+
+def trains_fp16_weights(layer: Any) -> bool:
+    return "state" in vars(layer) and bool(layer.state.has_fp16_weights)
 
 
 def layer_settings(module: Any) -> tuple[object, ...]:
@@ -156,7 +160,7 @@ def held_by(layer: Any) -> list[object]:
         return [*_tensors_of(layer.state), *filter(None, [vars(layer).get(_SOURCE)])]
     return [value for value in (layer.quant_state, vars(layer).get(_SOURCE)) if value is not None]
 
-# %% ../../nbs/model/bnb_internals.ipynb #07d5292f
+# %% ../../nbs/model/bnb_internals.ipynb #195a8bd9
 class Source(NamedTuple):
     """What a pending weight will be made from."""
 
@@ -173,6 +177,11 @@ def source_of(weight: Tensor) -> Source | None:
     layer = layer_of(weight)
     source: Source | None = None if layer is None else vars(layer).get(_SOURCE)
     return source
+
+
+def has_values(weight: Tensor) -> bool:
+    """Whether the weight of a bitsandbytes layer is quantized, or pending."""
+    return is_quantized(weight) and bool(scales_of(weight) or source_of(weight))
 
 
 def _quantize_in_place(layer: Any, *_: object) -> None:

@@ -34,7 +34,7 @@ def _gemm_4bit(
     weight = torch.ops.bitsandbytes.dequantize_4bit.default(packed, scales, blocksize, kind, shape, inputs.dtype)
     return F.linear(inputs, weight, bias)
 
-# %% ../../nbs/model/quantized_kernels.ipynb #7cae3fd0
+# %% ../../nbs/model/quantized_kernels.ipynb #de043344
 def _int8_quantize(inputs: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
     columns = None
     if threshold:
@@ -66,3 +66,8 @@ def steps_of(operation: Callable[..., Any]) -> Callable[..., Any] | None:
     """What stands for one of bitsandbytes' operations in a dry run. None for any other function."""
     is_theirs = str(getattr(operation, "__module__", "")).endswith(".bitsandbytes")
     return _STEPS.get(str(operation)) if is_theirs else None
+
+
+def rounds_to_int8(operation: Callable[..., Any]) -> bool:
+    """Whether this is the operation that gives a matrix in int8, each row's scale, and the columns with outliers."""
+    return steps_of(operation) is _int8_quantize

@@ -17,13 +17,13 @@ from ..model.torch_internals import hook_tables
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/familiar.ipynb #106f3871
+# %% ../../nbs/step/familiar.ipynb #e46cdbb8
 _HOOK_OWNERS = (
     "torch.distributed.",
     "transformers.",
     "blurr_mp.",
 )  # Theirs move, gather or record, and change no value.
-_FORWARD_OWNERS = ("torch.", "transformers.", "peft.", "blurr_mp.")
+_FORWARD_OWNERS = ("torch.", "transformers.", "peft.", "bitsandbytes.", "blurr_mp.")
 
 
 def is_written_in(function: Any, packages: tuple[str, ...]) -> bool:
