@@ -80,7 +80,17 @@ def remembers_renamings():
     return ["wpe"] in [each.source_patterns for each in model._weight_conversions]
 
 
+def keeps_checkpoint_function():
+    model = tiny("gpt2")
+    model.gradient_checkpointing_enable()
+    block, calls = model.train().transformer.h[0], []
+    vars(block)["_gradient_checkpointing_func"] = lambda work, *args: calls.append(work) or work(*args)
+    model(torch.ones(1, 2, dtype=torch.long), use_cache=False)
+    return len(calls) == 1
+
+
 PROBES = {
+    "_gradient_checkpointing_func": keeps_checkpoint_function,
     "_weight_conversions": remembers_renamings,
     "_device": lambda: DataLoaders(DataLoader([]), device="cpu")._device == "cpu",
     "_no_split_modules": lambda: "GPT2Block" in tiny("gpt2")._no_split_modules,

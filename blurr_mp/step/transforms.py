@@ -51,7 +51,7 @@ class StepSetup:
     def head(self) -> Head:
         return Head(self.fused_head, self.tensor_split.vocabulary.shard if self.tensor_split else None)
 
-# %% ../../nbs/step/transforms.ipynb #1694fd93
+# %% ../../nbs/step/transforms.ipynb #39f1b1b1
 def _overriding_all(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Context:
     with ExitStack() as stack:
         for module, forward in forwards.items():
@@ -76,7 +76,8 @@ def fuse_layers(block: nn.Module, number: int, setup: StepSetup) -> Context:
     if not setup.fuses_layers:
         return nullcontext()
     keeps_activations = torch.is_grad_enabled() and not _is_recomputed(block, number, setup)
-    recomputing = setup.within_checkpoint if keeps_activations else None
+    # A sliced layer may pause for another half of the batch, which must not happen within a checkpoint.
+    recomputing = setup.within_checkpoint if keeps_activations and setup.tensor_split is None else None
     return _overriding_all(fused_forwards(block, setup.casts, recomputing))
 
 

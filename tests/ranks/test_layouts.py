@@ -123,6 +123,11 @@ def test_lora(layout):
     assert_matches(with_lora(tiny("gpt2")), layout)
 
 
+@layouts(OVERLAP, SHARD | {"checkpointing": True})
+def test_lora_over_norms_and_a_gated_mlp_that_are_fused(layout):
+    assert_matches(with_lora(tiny("llama")), layout)
+
+
 @layouts(TP)
 def test_lora_opens_in_peft(layout):
     from peft import PeftModel
