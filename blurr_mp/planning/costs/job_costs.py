@@ -64,7 +64,7 @@ class MicroBatchTime(NamedTuple):
     def seconds(self, rows: int) -> float:
         return self.first_row + self.further_row * (rows - 1)
 
-# %% ../../../nbs/planning/costs/job_costs.ipynb #53632de3
+# %% ../../../nbs/planning/costs/job_costs.ipynb #3d9cbd6c
 _TRACES: LRUCache[tuple[object, ...], list[UnitCost]] = LRUCache(maxsize=512)
 
 
