@@ -139,3 +139,9 @@ class CompactAdamW(FusedAdamW):
             state.pop("remainder", None)
         elif "remainder" not in state:
             state["remainder"] = torch.zeros_like(param, dtype=torch.int8)
+
+# %% ../../nbs/learner/compact_adamw.ipynb #f1e9bc44
+def forget_remainders(opt: object, params: Iterable[Tensor]) -> None:
+    if isinstance(opt, CompactAdamW):
+        for param in params:
+            opt.state.get(param, {}).pop("remainder", None)
