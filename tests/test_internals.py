@@ -117,6 +117,7 @@ PROBES = {
     "_set_sequence_nr": renumbers,
     "_current_graph_task_id": lambda: torch._C._current_graph_task_id() == -1,
     "_execution_engine": lambda: callable(torch.autograd.Variable._execution_engine.queue_callback),
+    "_get_dtype_plan": lambda: tiny("t5")._get_dtype_plan(torch.float16) == {"wo": torch.float32},
     "_schema": lambda: torch.ops.aten.add_.Tensor._schema.is_mutable,
     "_local_tensor": has_local_tensor,
     "_get_default_store": lambda: callable(torch.distributed.distributed_c10d._get_default_store),

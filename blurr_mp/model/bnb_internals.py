@@ -160,7 +160,7 @@ def held_by(layer: Any) -> list[object]:
         return [*_tensors_of(layer.state), *filter(None, [vars(layer).get(_SOURCE)])]
     return [value for value in (layer.quant_state, vars(layer).get(_SOURCE)) if value is not None]
 
-# %% ../../nbs/model/bnb_internals.ipynb #195a8bd9
+# %% ../../nbs/model/bnb_internals.ipynb #8ec204be
 class Source(NamedTuple):
     """What a pending weight will be made from."""
 
@@ -169,7 +169,7 @@ class Source(NamedTuple):
     hooks: tuple[RemovableHandle, ...] = ()  # That quantize it when it is needed
 
 
-_SOURCE = "_blurr_mp_source"
+_SOURCE = "blurr_mp_source"
 
 
 def source_of(weight: Tensor) -> Source | None:

@@ -99,9 +99,16 @@ def blank_inputs(core: PreTrainedModel, rows: int, length: int, target_length: i
         inputs["decoder_input_ids"] = torch.ones(rows, target_length, dtype=torch.long)
     return inputs
 
-# %% ../../nbs/model/dry_run.ipynb #3617e2c1
+# %% ../../nbs/model/dry_run.ipynb #f92fa685
 _CAST_DOWN = {"linear", "addmm", "matmul", "__matmul__", "mm", "bmm", "baddbmm", "einsum", "conv1d"}
 _CAST_UP = {"layer_norm", "rms_norm", "softmax", "log_softmax", "pow", "__pow__", "rsqrt", "exp", "cross_entropy"}
+
+
+def _like_fused_rms_norm(inputs: Tensor, shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """`meta` composes an RMS norm of many operations. An accelerator has one kernel each way, like a layer norm's."""
+    if weight is not None and weight.dtype != inputs.dtype:  # That kernel takes only one type.
+        return F.rms_norm(inputs, shape, weight, eps)
+    return torch.native_layer_norm(inputs, shape, weight, None, eps or 0.0)[0]
 
 
 class LikeAnAccelerator(TorchFunctionMode):
@@ -124,6 +131,8 @@ class LikeAnAccelerator(TorchFunctionMode):
             args, kwargs = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
         if attends:
             return self.attention(*args, **kwargs)
+        if func is F.rms_norm:
+            return _like_fused_rms_norm(*args, **kwargs)
         if func is F.dropout and kwargs["training"] and kwargs["p"] > 0:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         if name == "__format__" and args[0].is_meta and not args[0].dim():  # As in a key that names an expert

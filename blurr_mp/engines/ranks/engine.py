@@ -41,7 +41,7 @@ from ...step.shortcuts import Bar, Shortcut, Shortcuts
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/engines/ranks/engine.ipynb #d1b5012e
+# %% ../../../nbs/engines/ranks/engine.ipynb #fb8ecb30
 class RanksEngine(SpreadingEngine):
     """Drives this rank's device, in step with the other ranks."""
 
@@ -67,7 +67,13 @@ class RanksEngine(SpreadingEngine):
         model, micro_batches = self._model, self._micro_batches(batch, scoring)
         caller = Caller(self.hf_model, self.shortcuts, router_loss)
         outcomes = model.run(
-            micro_batches, scoring, caller, seed=seed, steps=steps, bucket_bytes=self.choices.bucket_bytes
+            micro_batches,
+            scoring,
+            caller,
+            seed=seed,
+            steps=steps,
+            bucket_bytes=self.choices.bucket_bytes,
+            fuses_layers=self.fuses_layers,
         )
         if router_loss is not None and router_loss.totals is None:
             model.add_up_routes(router_loss)
@@ -113,7 +119,8 @@ class RanksEngine(SpreadingEngine):
             logits = torch.zeros(self.structure.logits_shape_for(batch.sizes), device=self.device, requires_grad=True)
             loss(logits).backward()
             scoring = backward_from(logits.detach())
-        self._model.run_alone(self._micro_batches(batch, scoring), scoring, Caller(self.hf_model, self.shortcuts))
+        caller = Caller(self.hf_model, self.shortcuts)
+        self._model.run_alone(self._micro_batches(batch, scoring), scoring, caller, fuses_layers=self.fuses_layers)
 
     def gradient_norm(self, norm_type: float) -> Tensor:
         self.processes.meet("the clipping of the gradients")

@@ -60,7 +60,7 @@ def _shows_logits_to_user(core: Any, shortcuts: Shortcuts) -> bool:
     is_watched = oddity(core) or (head is not None and foreign_hooks(head))
     return bool(is_watched) or not shortcuts.allows(Shortcut.SKIPPING_PEFT)
 
-# %% ../../../nbs/engines/ranks/spread.ipynb #aed498e8
+# %% ../../../nbs/engines/ranks/spread.ipynb #8a4e9c13
 class SpreadModel:
     """This rank's part of the model, and the means to run it."""
 
@@ -134,10 +134,14 @@ class SpreadModel:
         return f"a backward pass for {weights}, {'before a step' if steps else 'to be accumulated'}"
 
     @contextmanager
-    def _running(self, fused_head: nn.Linear | None = None, recomputes: bool = True) -> Iterator[StepSetup]:
+    def _running(
+        self, fused_head: nn.Linear | None = None, recomputes: bool = True, *, fuses_layers: bool = False
+    ) -> Iterator[StepSetup]:
         group = self.partition.tensor_group
         setup = StepSetup(
             fused_head=fused_head,
+            fuses_layers=fuses_layers,
+            mlp_tokens=execution_of(self.plan).mlp_tokens,
             tensor_split=self.partition.split,
             checkpointed=self.plan.checkpointed_blocks if recomputes else (),
             within_checkpoint=group.without_switching if group else nullcontext,
@@ -156,6 +160,7 @@ class SpreadModel:
         seed: int,
         steps: bool,
         bucket_bytes: int,
+        fuses_layers: bool,
     ) -> list[Outcome]:
         """This rank's share of a step, with the exchange of its gradients."""
         has_hooks = self._begin_pass(self._describe_pass(scoring, steps), caller.shortcuts)
@@ -173,7 +178,8 @@ class SpreadModel:
                 stack.enter_context(
                     self.gradients.exchanging(count, fused_head=head_name, bucket_bytes=bucket_bytes, steps=steps)
                 )
-            setup = stack.enter_context(self._running(fused_head, caller.shortcuts.allows(Shortcut.CHECKPOINTING)))
+            recomputes = caller.shortcuts.allows(Shortcut.CHECKPOINTING)
+            setup = stack.enter_context(self._running(fused_head, recomputes, fuses_layers=fuses_layers))
             stack.enter_context(caller.watching(self.structure.blocks))
             if self.layout.dp > 1:
                 join = partial(dist.all_reduce, op=dist.ReduceOp.MAX, group=self.partition.dp_group)
@@ -186,7 +192,9 @@ class SpreadModel:
         dist.all_reduce(totals, group=self.partition.all_group)
         router_loss.totals = totals
 
-    def run_alone(self, micro_batches: Sequence[Pieces], scoring: Scoring, caller: Caller) -> None:
+    def run_alone(
+        self, micro_batches: Sequence[Pieces], scoring: Scoring, caller: Caller, *, fuses_layers: bool
+    ) -> None:
         """The same passes without any communication. They take the same memory, and their numbers mean nothing."""
         self._check_limits()
         if self.partition.split is not None:
@@ -195,7 +203,7 @@ class SpreadModel:
             for party in (self.partition.tensor_group, self.sharding):
                 if party is not None:
                     stack.enter_context(setting(party, "silent", True))
-            setup = stack.enter_context(self._running(self._fused_head(scoring, caller)))
+            setup = stack.enter_context(self._running(self._fused_head(scoring, caller), fuses_layers=fuses_layers))
             self.pipeline.run(micro_batches, scoring, caller, setup.head, seed=0, alone=True)
 
     def _fused_head(self, scoring: Scoring, caller: Caller) -> nn.Linear | None:
