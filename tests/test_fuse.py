@@ -257,5 +257,5 @@ def test_a_hook_on_a_layer_is_called_and_the_plan_does_not_count_on_fusing():
     model = adapted.with_lora(zoo.tiny("llama"))
     model.get_base_model().model.layers[1].mlp.up_proj.lora_A.default.register_forward_hook(lambda _, __, out: 2 * out)
     learn = oracle.assert_trains_like_plain(model, zoo.batches(model), device_map=use_devices(2))
-    engine = learn.model_parallel.engine
+    engine = learn.model_parallel._driver.engine
     assert not engine.shortcuts.allows(Shortcut.FUSED_LAYERS) and not engine.job.fuses_layers

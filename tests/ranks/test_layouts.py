@@ -2,6 +2,7 @@
 
 import warnings
 
+import adapted
 import pytest
 import torch.distributed as dist
 from fastai.distributed import DistributedTrainer
@@ -125,7 +126,7 @@ def test_lora(layout):
 
 @layouts(OVERLAP, SHARD | {"checkpointing": True})
 def test_lora_over_norms_and_a_gated_mlp_that_are_fused(layout):
-    assert_matches(with_lora(tiny("llama")), layout)
+    assert_matches(adapted.with_lora(tiny("llama")), layout)
 
 
 @layouts(TP)
