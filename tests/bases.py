@@ -1,11 +1,11 @@
 """Tiny bases on disk, loaded plain or quantized, with adapters."""
 
+import sys
 import warnings
 
 import peft
 import torch
 import transformers as hf
-from hardware import vgpu
 from texts import word_tokenizer
 from zoo import tiny
 
@@ -31,7 +31,7 @@ def quantizing(kind):
         return {}
     import bitsandbytes  # noqa: F401
 
-    if vgpu:
+    if vgpu := sys.modules.get("vgpu"):  # Ranks on the CPU do not have it.
         vgpu.adopt("bitsandbytes")
     return {"quantization_config": hf.BitsAndBytesConfig(**QUANTIZATIONS[kind])}
 

@@ -37,14 +37,19 @@ def by_transformers(kind, folder="base", auto=hf.AutoModelForCausalLM):
     return auto.from_pretrained(folder, device_map="cpu", **quantizing(kind))
 
 
-@pytest.mark.thinned
-@pytest.mark.parametrize("options", [{}, {"offload_weights": True}], ids=["resident", "waiting"])
-@pytest.mark.parametrize("kind", ["nf4", "fp4", "int8"])
-def test_every_kind_of_file_gives_the_trained_model_and_training_goes_on(kind, options):
-    model = adapted(load_base(kind))
+@pytest.mark.parametrize(
+    ("kind", "waits"),
+    [
+        ("nf4", True),
+        ("int8", False),
+        *(pytest.param(*case, marks=pytest.mark.sweep) for case in [("nf4", False), ("fp4", True), ("int8", True)]),
+    ],
+)
+def test_every_kind_of_file_gives_the_trained_model_and_training_goes_on(kind, waits):
+    model, options = adapted(load_base(kind)), {"offload_weights": waits, "micro_batches": 1}
     data, error = batches(model)[:1], 2e-2 if kind == "int8" else 2e-5  # int8 rounds its inputs too.
     _, once = plain_run(adapted(by_transformers(kind)), data)
-    learn = learner(model, data, use_devices(2), callback=options | {"micro_batches": 1})
+    learn = learner(model, data, use_devices(2), callback=options)
     learn.fit(1)
     expected = logits(learn.model, data)
     assert_same(expected, logits(once, data), atol=error)
@@ -56,7 +61,7 @@ def test_every_kind_of_file_gives_the_trained_model_and_training_goes_on(kind, o
     assert torch.load(learn.save("whole", with_opt=False, with_base=True))["blurr_mp"] == 2
     other = adapted(load_base(kind, save_base("other", seed=1, attention_bias=True)), 1)
     other = learner(other, data, use_devices(2), callback=options)
-    other.fit(1)
+    other.validate()  # An int8 layer moves its scales at its first use.
     assert_same(logits(other.load("whole", with_opt=False).model, data), expected)
 
     learn.export()
@@ -162,7 +167,8 @@ def test_the_merged_model_has_the_type_that_the_base_was_loaded_in():
     assert_same(logits(merged, data), logits(model, data), atol=5e-2)
 
 
-def test_a_classifiers_adapter_opens_with_a_quantized_copy_of_its_base():
+def test_a_classifiers_adapter_opens_with_a_quantized_copy_of_its_base(monkeypatch):
+    monkeypatch.setattr("peft.peft_model.infer_device", lambda: "cpu")  # safetensors knows no virtual devices.
     model = adapted(load_base("nf4", auto=hf.AutoModelForSequenceClassification, num_labels=3), task_type="SEQ_CLS")
     folder, data = on_cpu(model).save_pretrained("tuned"), batches(model)
     reopened = peft.AutoPeftModelForSequenceClassification.from_pretrained(folder, device_map="cpu")
