@@ -31,6 +31,35 @@ CONFIGS = {
     ),
     "neox_20b": hf.GPTNeoXConfig,
     "llama_70b": lambda: _llama(80, 8192, 28_672, 64),
+    "qwen3_30b_a3b": lambda: hf.Qwen3MoeConfig(
+        num_hidden_layers=48,
+        hidden_size=2048,
+        head_dim=128,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+        max_position_embeddings=40_960,
+    ),
+    "mixtral_8x7b": hf.MixtralConfig,
+    # Its first block is dense, and the others have two shared experts beside the routed ones.
+    "deepseek_v2_lite": lambda: hf.DeepseekV2Config(
+        num_hidden_layers=27,
+        hidden_size=2048,
+        intermediate_size=10_944,
+        num_attention_heads=16,
+        num_key_value_heads=16,
+        q_lora_rank=None,
+        first_k_dense_replace=1,
+        n_routed_experts=64,
+        n_shared_experts=2,
+        num_experts_per_tok=6,
+        moe_intermediate_size=1408,
+        vocab_size=102_400,
+        max_position_embeddings=163_840,
+    ),
 }
 TITLES = {
     "bert_large": "BERT large",
@@ -41,6 +70,9 @@ TITLES = {
     "neox_13b": "GPT-NeoX 13B",
     "neox_20b": "GPT-NeoX 20B",
     "llama_70b": "Llama 70B",
+    "qwen3_30b_a3b": "Qwen3-30B-A3B",
+    "mixtral_8x7b": "Mixtral 8x7B",
+    "deepseek_v2_lite": "DeepSeek-V2-Lite",
 }
 
 
