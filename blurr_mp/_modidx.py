@@ -3344,6 +3344,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'blurr_mp/model/without_data.py'),
                                              'blurr_mp.model.without_data._by_any_means': ( 'model/without_data.html#_by_any_means',
                                                                                             'blurr_mp/model/without_data.py'),
+                                             'blurr_mp.model.without_data._grouped_product': ( 'model/without_data.html#_grouped_product',
+                                                                                               'blurr_mp/model/without_data.py'),
                                              'blurr_mp.model.without_data._layout_key': ( 'model/without_data.html#_layout_key',
                                                                                           'blurr_mp/model/without_data.py'),
                                              'blurr_mp.model.without_data._meta_or_else': ( 'model/without_data.html#_meta_or_else',

@@ -68,7 +68,12 @@ def _by_any_means(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 return attempt(func, args, kwargs)
         raise
 
-# %% ../../nbs/model/without_data.ipynb #9b4336f4
+# %% ../../nbs/model/without_data.ipynb #c6caef8d
+def _grouped_product(left: Tensor, right: Tensor, group_ends: Tensor, *_: object) -> Tensor:
+    groups = (len(group_ends),) if left.dim() == right.dim() else ()
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+
+# %% ../../nbs/model/without_data.ipynb #8a44dcc1
 class WithoutData(TorchDispatchMode):
     """Within this mode, operations on `meta` tensors have a result even where it would depend on their values."""
 
@@ -90,6 +95,8 @@ class WithoutData(TorchDispatchMode):
             return tuple(args[0].new_empty(1) for _ in range(3))
         if func is aten.index.Tensor and (mask := args[1][0]) is not None and mask.dtype == torch.bool:
             return args[0].new_empty(len(mask), *args[0].shape[mask.dim() :])
+        if func.name() == "aten::_grouped_mm":
+            return _grouped_product(*args)
         if func.is_view or "view" in func.__name__:
             return func(*args, **kwargs)
         return _by_any_means(func, args, kwargs)
