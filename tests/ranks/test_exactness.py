@@ -8,8 +8,22 @@ import pytest
 import torch.distributed as dist
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation
+from mixtures import ROUTERS_LOSS, adapted, mixture
 from oracle import VERIFIED, assert_same, joined, learner, own_loss, plain_loss, plain_run
-from spreading import BASIC, DP, INTERLEAVED, OVERLAP, PP, SHARD, TP, StepLosses, assert_weights, layouts, spread
+from spreading import (
+    BASIC,
+    DP,
+    INTERLEAVED,
+    OVERLAP,
+    PP,
+    SHARD,
+    TP,
+    StepLosses,
+    assert_weights,
+    layout_name,
+    layouts,
+    spread,
+)
 from zoo import batch, batches, tiny, with_router_loss, with_shared_keys
 
 from blurr_mp.engines.ranks.partition import Partition
@@ -47,6 +61,16 @@ def test_the_routers_loss_is_the_whole_batchs(layout):
 @layouts(OVERLAP)
 def test_the_routers_loss_with_sliced_attention(layout):
     assert_trains_exactly(with_router_loss(), in_layout(layout | VERIFIED), loss=own_loss)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [SHARD, *(pytest.param(layout, marks=pytest.mark.sweep) for layout in (DP, PP | {"checkpointing": True}, TP))],
+    ids=layout_name,
+)
+def test_lora_on_the_routers_and_the_experts(layout):
+    model = adapted(mixture("qwen3_moe", **ROUTERS_LOSS), "all-linear")
+    assert_trains_exactly(model, in_layout(layout), loss=own_loss)
 
 
 @layouts(DP, PP)
