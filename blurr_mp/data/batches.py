@@ -83,11 +83,12 @@ def batch_device() -> torch.device:
         return CPU
     return torch.device(accelerator.type, local_rank) if num_distrib() > 1 else torch.device(accelerator.type)
 
-# %% ../../nbs/data/batches.ipynb #774a4cb9
+# %% ../../nbs/data/batches.ipynb #99ee5bfb
 class HFTextDL(TfmdDL):
     """Yields `({"input_ids": ..., "attention_mask": ...}, targets)` from samples that start with `TokenIds`."""
 
     device: torch.device | None
+    _order: np.ndarray | None = None  # Of the latest epoch
 
     def __init__(
         self,
@@ -162,7 +163,18 @@ class HFTextDL(TfmdDL):
         """The highest token id in the inputs, then in the targets if those are tokens."""
         return list(self.dataset.highest_ids if isinstance(self.dataset, TextRows) else L(self.dataset.highest_id))
 
+    def lengths_by_batch(self) -> list[np.ndarray]:
+        """The `lengths` of each batch's rows in the latest epoch, or before the first, in the rows' own order."""
+        lengths = self.lengths[: self.n] if self._order is None else self.lengths[self._order]
+        end = len(lengths) - len(lengths) % self.bs if self.drop_last else len(lengths)
+        return [lengths[start : start + self.bs].repeat(self.rows_per_sample, 0) for start in range(0, end, self.bs)]
+
     def get_idxs(self) -> list[int]:
+        order = self._new_order()
+        self._order = np.array(order, dtype=np.int64)
+        return order
+
+    def _new_order(self) -> list[int]:
         if not (self.shuffle or self.by_length):
             return list(range(self.n))
         sizes = self.lengths[: self.n].sum(axis=1)

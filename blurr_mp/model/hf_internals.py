@@ -120,7 +120,7 @@ def position_limit(core: Any) -> int | None:
     """The longest row that the model can run at all: rotary positions go on, and learned ones end."""
     return None if hasattr(core.config.get_text_config(), "rope_parameters") else max_positions(core)
 
-# %% ../../nbs/model/hf_internals.ipynb #79b7c6b6
+# %% ../../nbs/model/hf_internals.ipynb #5d1d9278
 def use_dense_experts(core: Any) -> None:
     """Route a mixture of experts in the way whose shapes do not depend on the data, and leave out its loss."""
     for module in core.modules():
@@ -133,6 +133,13 @@ def use_dense_experts(core: Any) -> None:
 def loops_over_experts(core: Any) -> bool:
     """Whether a mixture of experts asks the device which experts were chosen, although it has a way that does not."""
     return getattr(core.config, "_experts_implementation", None) == "eager" and bool(router_modules(core))
+
+
+def groups_experts(core: Any) -> bool:
+    """Whether a mixture of experts computes all of a layer's experts in one grouped product."""
+    return getattr(core.config, "_experts_implementation", None) in ("auto", "grouped_mm") and bool(
+        router_modules(core)
+    )
 
 
 def attention_name(core: Any) -> str:
