@@ -22,7 +22,7 @@ from ..workload import Shape
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/planning/costs/interpolation.ipynb #77d25bba
+# %% ../../../nbs/planning/costs/interpolation.ipynb #7ef74f0e
 def _scored_tokens(sizes: Sizes) -> int:
     return sizes.rows * (sizes.target_length or sizes.length)
 
@@ -73,9 +73,18 @@ class Anchors:
             self._weights[shape] = {Shape(sizes, padded): weight for sizes, weight in weights if abs(weight) > 1e-6}
         return self._weights[shape]
 
+    def _around(self, tokens: int) -> list[Sizes]:
+        at = bisect_left(self.scale, tokens, lo=1, hi=len(self.scale) - 1, key=_scored_tokens)
+        return self.scale[at - 1 : at + 1]
+
+    def on_scale(self, tokens: int) -> dict[Shape, float]:
+        """The weights for a cost that depends on nothing but the number of tokens that are scored."""
+        below, above = self._around(tokens)
+        share = (tokens - _scored_tokens(below)) / (_scored_tokens(above) - _scored_tokens(below))
+        return {Shape(sizes): weight for sizes, weight in ((below, 1 - share), (above, share)) if weight}
+
     def _solve(self, sizes: Sizes) -> dict[Sizes, float]:
-        at = bisect_left(self.scale, _scored_tokens(sizes), lo=1, hi=len(self.scale) - 1, key=_scored_tokens)
-        below, above = self.scale[at - 1 : at + 1]
+        below, above = self._around(_scored_tokens(sizes))
         moves = [(below, above), *((self.base, variant) for variant in self.variants)]
         unit = _terms(self.base)
         changes = np.stack([(_terms(end) - _terms(start)) / unit for start, end in moves], axis=1)
@@ -87,7 +96,7 @@ class Anchors:
             weights[end] += amount
         return weights
 
-# %% ../../../nbs/planning/costs/interpolation.ipynb #bc190d9c
+# %% ../../../nbs/planning/costs/interpolation.ipynb #fd671df2
 _SECONDS = [field.name for field in fields(Segment) if field.type == "float"]
 _COUNTS = [field.name for field in fields(Segment) if field.type == "int" and field.name not in ("stage", "rows")]
 
@@ -112,12 +121,45 @@ def _from_vector(vector: np.ndarray, like: Sequence[Segment], rows: int) -> list
         segments.append(Segment(**vars(segment) | values | {"deferred": deferred, "rows": rows}))
     return segments
 
+# %% ../../../nbs/planning/costs/interpolation.ipynb #b4ad53eb
+class ShapeCosts:
+    """The segments of one map, for any shape. Their `units` are those of its largest anchor."""
 
-SegmentMaker = Callable[[Costs, int], list[Segment]]  # For a micro-batch of so many of the job's rows
+    def __init__(self, anchors: Anchors, trace: Callable[[Shape], list[Segment]], skips_padding: bool) -> None:
+        self.anchors, self.skips_padding = anchors, skips_padding
+        self._trace = trace
+        self._traced: dict[Shape, tuple[list[Segment], np.ndarray]] = {}
+        self._known: dict[Shape, list[Segment]] = {}
+
+    def _at(self, anchor: Shape) -> tuple[list[Segment], np.ndarray]:
+        if anchor not in self._traced:
+            segments = self._trace(anchor)
+            self._traced[anchor] = segments, _as_vector(segments)
+        return self._traced[anchor]
+
+    def _logits_bytes(self, weights: dict[Shape, float]) -> float:
+        losses = {anchor: self._at(anchor)[0][-1].units[-1].cost for anchor in weights}
+        return sum(weights[anchor] * (loss.forward.peak - loss.inputs) for anchor, loss in losses.items())
+
+    def _spared_by_loss(self, shape: Shape) -> int:
+        positions = _scored_tokens(shape.sizes)
+        if not self.skips_padding or shape.targets is None or shape.targets >= positions:
+            return 0
+        for_all, for_targets = (self._logits_bytes(self.anchors.on_scale(n)) for n in (positions, shape.targets))
+        return max(round(for_all - for_targets), 0)
+
+    def segments(self, shape: Shape) -> list[Segment]:
+        if shape not in self._known:
+            weights = self.anchors.weights(shape)
+            vector = np.dot(list(weights.values()), [self._at(anchor)[1] for anchor in weights])
+            largest, _ = self._at(max(weights, key=lambda anchor: anchor.tokens))
+            segments = self._known[shape] = _from_vector(vector, largest, shape.sizes.rows)
+            segments[-1].loss_peak -= self._spared_by_loss(shape)
+        return self._known[shape]
 
 
 class Interpolation:
-    """The costs of one job's micro-batches, whatever their shapes."""
+    """The traces of one job's anchors, which all maps share."""
 
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
@@ -136,20 +178,7 @@ class Interpolation:
             self._costs_at[anchor] = self.costs.for_job(job)
         return self._costs_at[anchor]
 
-    def segments(self, make: SegmentMaker) -> Callable[[Shape], list[Segment]]:
-        """What `make` would give for a shape. Their `units` are those of its largest anchor."""
-        traced: dict[Shape, tuple[list[Segment], np.ndarray]] = {}
-        known: dict[Shape, list[Segment]] = {}
-
-        def segments_of(shape: Shape) -> list[Segment]:
-            if shape not in known:
-                weights = self.anchors.weights(shape)
-                for anchor in weights.keys() - traced.keys():
-                    segments = make(self._costs(anchor), anchor.sizes.rows)
-                    traced[anchor] = segments, _as_vector(segments)
-                vector = np.dot(list(weights.values()), [traced[anchor][1] for anchor in weights])
-                largest = max(weights, key=lambda anchor: anchor.tokens)
-                known[shape] = _from_vector(vector, traced[largest][0], shape.sizes.rows)
-            return known[shape]
-
-        return segments_of
+    def of_map(self, segments: Callable[[Costs, int], list[Segment]]) -> ShapeCosts:
+        """`segments` makes the map's segments for a micro-batch of so many of a job's rows."""
+        skips_padding = self.costs.job.fuses and self.costs.structure.fusable_head is not None
+        return ShapeCosts(self.anchors, lambda anchor: segments(self._costs(anchor), anchor.sizes.rows), skips_padding)
