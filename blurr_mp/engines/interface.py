@@ -74,7 +74,7 @@ REMEDIES = (
     "the batch size."
 )
 
-# %% ../../nbs/engines/interface.ipynb #faeeeda6
+# %% ../../nbs/engines/interface.ipynb #a2fa0746
 class Engine(ABC):
     """Runs one model. The defaults are those of a process that holds all of it."""
 
@@ -295,15 +295,18 @@ class Engine(ABC):
                 param.grad = None
         return brought_home(numbers, numels)
 
+    def _micro_batch_tokens(self, plan: Plan, job: Job) -> int:
+        """Of the largest micro-batch that `plan` has room for."""
+        return job.micro_batch_rows(plan.micro_batches, self.layout.dp) * job.sizes.tokens_per_row
+
     def has_room_for(self, sizes: Sizes) -> bool:
         """Whether the plan leaves room for all activations of a batch of `sizes`, in fp32."""
         if self.plan is None or self.job is None or not self.is_accelerated:
             return True
-        planned = self.job.micro_batch_rows(self.plan.micro_batches, self.layout.dp) * self.job.sizes.tokens_per_row
         needed = sizes.rows * sizes.tokens_per_row * (2 if self.job.precision.autocast else 1)
         if self.plan.checkpointed_blocks:  # The plan may keep one block's activations at a time.
             needed *= max(map(len, self.plan.device_map.values()))
-        return needed <= planned
+        return needed <= self._micro_batch_tokens(self.plan, self.job)
 
     @property
     def has_gradient_hooks(self) -> bool:

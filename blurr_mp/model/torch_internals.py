@@ -18,7 +18,7 @@ from torch.utils import _python_dispatch, _pytree
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/model/torch_internals.ipynb #7157b7e4
+# %% ../../nbs/model/torch_internals.ipynb #557478ec
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 
@@ -39,9 +39,9 @@ def mutates(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 
 
-def is_grouped_product(func: Callable[..., Any]) -> bool:
-    """Whether `func` multiplies each group of rows by a matrix of its own, as a mixture of experts does."""
-    return func is torch._grouped_mm
+def is_grouped_product(op: Any) -> bool:
+    """Whether a dispatched operation multiplies each group of rows by a matrix of its own, as experts do."""
+    return op is torch.ops.aten._grouped_mm.default
 
 
 def is_conversion(op: Any) -> bool:

@@ -33,7 +33,7 @@ from ...step.transforms import BLOCK_TRANSFORMS
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/planning/costs/job_costs.ipynb #54014c67
+# %% ../../../nbs/planning/costs/job_costs.ipynb #09994a36
 @dataclass
 class Resident:
     """What stays on a device from step to step."""
@@ -61,10 +61,10 @@ class MicroBatchTime(NamedTuple):
     further_row: float
     host: float  # For launching its kernels, whatever its rows
 
-    def seconds(self, rows: int) -> float:
+    def seconds(self, rows: float) -> float:
         return self.first_row + self.further_row * (rows - 1)
 
-# %% ../../../nbs/planning/costs/job_costs.ipynb #3d9cbd6c
+# %% ../../../nbs/planning/costs/job_costs.ipynb #ac5e9786
 _TRACES: LRUCache[tuple[object, ...], list[UnitCost]] = LRUCache(maxsize=512)
 
 
@@ -125,6 +125,14 @@ class Costs:
             return self
         changed = copy(self)
         changed.mlp_tokens, changed._traces = mlp_tokens, {}
+        return changed
+
+    def for_job(self, job: Job) -> Costs:
+        """The costs of a job that differs only in its rows."""
+        changed = copy(self)
+        changed.job, changed._traces = job, {}
+        for name in ("attention_calls", "has_long_rows", "micro_batch_time"):
+            vars(changed).pop(name, None)
         return changed
 
     @cached_property

@@ -79,8 +79,15 @@ class UnitCost:
             return self
         return replace(self, output_saved=saved, saved=self.saved + (self.output if saved else -self.output))
 
-# %% ../../../nbs/planning/costs/ledger.ipynb #d2aee3b7
-_LEFT_FACTOR = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # Its position among the arguments
+# %% ../../../nbs/planning/costs/ledger.ipynb #d24fbf38
+_LEFT_FACTOR = {
+    "mm": 0,
+    "bmm": 0,
+    "_grouped_mm": 0,
+    "addmm": 1,
+    "addmm_": 1,
+    "baddbmm": 1,
+}  # Its position among the arguments
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "scatter_add_", "nll_loss_forward"}
 
 
