@@ -33,11 +33,10 @@ def _accumulator(learn: Learner) -> GradientAccumulation | None:
 
 def _has_long_sums(engine: Engine) -> bool:
     """As the plan has counted on. A hook on a weight must find the whole of its gradient."""
-    job, plan, replicas = engine.job, engine.plan, engine.layout.dp
-    if job is None or plan is None:
+    job, plan = engine.job, engine.plan
+    if job is None or plan is None or not job.optimizer.sums_in_two_parts(plan.micro_batches):
         return False
-    rows = job.micro_batch_rows(1, replicas), job.micro_batch_rows(plan.micro_batches, replicas)
-    return job.optimizer.sums_in_two_parts(*rows) and not engine.processes.any(engine.has_gradient_hooks)
+    return not engine.processes.any(engine.has_gradient_hooks)
 
 
 class Window:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..engines.weights import Held, state_dict_of
 from .base import base_names, note_changes
 from .changed_weights import check_same_model, check_same_weights, follow_changes
 from .checkpoint_format import FORMAT, File, check_matches, read_checkpoint, with_checksums
+from .compact_adamw import forget_remainders
 from .fastai_internals import bare_optimizer, optimizer_state
 from .files import nearest_existing, replacing
 from .fingerprints import check_same_base, describe_base
@@ -36,6 +38,7 @@ from blurr_mp.learner.saved_quantized import (
     weight_of,
     without_scales,
 )
+from .saved_scales import BLOCK_ENTRIES, gather_apart, is_gathered_apart, load_scales
 from ..model.torch_internals import local_part, shaped_like
 from ..model.weights import move_weight, weight_bytes
 from ..objectives.dpo_loss import DPOLoss, Reference
@@ -117,9 +120,12 @@ def save_checkpoint(learn: Learner, engine: Engine, file: File, *, with_opt: boo
     base = left_out(engine, with_base)
     description = describe_base(engine, base) if base else None
     held = held_weights(engine, _with_ties(engine, base))  # A weight's key is its name, and that of its state a pair.
+    scratch = nearest_existing(file.parent) if isinstance(file, Path) else None
     for name, param in engine.core.named_parameters():
         for entry, value in optimizer_state(opt).get(param, {}).items():
-            held[name, entry] = Held(name, _plain(value))
+            if not is_gathered_apart(engine, param, entry, value):
+                held[name, entry] = Held(name, _plain(value))
+    gathered_apart = gather_apart(engine, optimizer_state(opt), scratch)
 
     def write(whole: dict[Hashable, Any]) -> None:
         weights = {key: value.detach() for key, value in whole.items() if isinstance(key, str)}
@@ -127,7 +133,7 @@ def save_checkpoint(learn: Learner, engine: Engine, file: File, *, with_opt: boo
         if description is not None:
             content["base"] = description
         if opt is not None:
-            content["opt"] = _optimizer_content(opt, whole)
+            content["opt"] = _optimizer_content(opt, whole | gathered_apart)
             content["random"] = random_state(engine.devices, learn.dls.train)
         if isinstance(learn.loss_func, DPOLoss) and learn.loss_func.reference.is_final:
             content["reference"] = learn.loss_func.reference.as_tensors()
@@ -136,7 +142,7 @@ def save_checkpoint(learn: Learner, engine: Engine, file: File, *, with_opt: boo
         with with_checksums(), replacing(file) if isinstance(file, Path) else nullcontext(file) as target:
             torch.save(content, target)
 
-    engine.weights.write_whole(held, nearest_existing(file.parent) if isinstance(file, Path) else None, write)
+    engine.weights.write_whole(held, scratch, write)
 
 # %% ../../nbs/learner/checkpoints.ipynb #e0de6721
 def trained_bytes(learn: Learner, engine: Engine, *, with_opt: bool = False, but_for: Collection[str] = ()) -> int:
@@ -213,10 +219,13 @@ def _own_state(engine: Engine, name: str, whole_shape: torch.Size, saved: Mappin
     param = engine.core.get_parameter(name)
     state = {}
     for key, value in saved.items():
+        if key in MARKS or key in BLOCK_ENTRIES:  # The marks belong to the loading `Learner`.
+            continue
         if isinstance(value, Tensor) and value.shape == whole_shape:
             state[key] = shaped_like(param, engine.weights.own_part(name, value).clone(), on_host=engine.offloads)
-        elif key not in MARKS:  # Those belong to the loading `Learner`.
+        else:
             state[key] = value.clone() if isinstance(value, Tensor) else value
+    load_scales(state, saved, partial(engine.weights.own_part, name))
     return state
 
 
@@ -241,6 +250,7 @@ def load_checkpoint(learn: Learner, engine: Engine, file: File, *, with_opt: boo
     _check_weights(file, engine, content, strict)
     engine.abandon_step()
     _load_weights(engine, content["model"])
+    forget_remainders(bare_optimizer(learn.opt), engine.core.parameters())
     if isinstance(learn.loss_func, DPOLoss):  # A file without a reference holds the model that is to be it.
         learn.loss_func.reference = (
             Reference.from_tensors(content["reference"]) if "reference" in content else Reference()

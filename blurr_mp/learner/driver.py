@@ -158,9 +158,13 @@ class _BatchDriver:
             late = LateLogits(self.engine, batch, demands.unknown_events, partial(self._deliver_late, learn.training))
             if scoring.has_backward:
                 late.keep_weights(is_first_step=self.is_first_step, ends_epoch=learn.iter + 1 == learn.n_iter)
-        if scoring.scale is not None:
-            scoring = replace(scoring, scale=scoring.scale * self.window.add(batch, self.engine.core.parameters()))
-        statistics, logits, _ = self.engine.run(batch, scoring, self.steps)
+        if scoring.scale is None:
+            statistics, logits, _ = self.engine.run(batch, scoring)
+        else:
+            scale = scoring.scale * self.window.add(batch, self.engine.core.parameters())
+            with self.window.summing(self.engine, steps=self.steps) as sums:
+                scoring = replace(scoring, scale=scale, gradient_sums=sums)
+                statistics, logits, _ = self.engine.run(batch, scoring, self.steps)
         assert statistics is not None
         learn.batch_statistics = statistics
         self.set_logits(late or logits)
@@ -174,13 +178,17 @@ class _BatchDriver:
     def backward(self) -> None:
         if self.pending is not None:
             factor = self.window.add(self.pending, self.engine.core.parameters())
-            self.engine.backward(self.learn.loss_grad * factor, self.steps)
+            with self.window.summing(self.engine, steps=self.steps) as sums:
+                if sums is not None:  # To the sums, a pass that autograd orders itself is one micro-batch.
+                    sums.before_micro_batch(must_be_whole=True)
+                self.engine.backward(self.learn.loss_grad * factor, self.steps)
 
     def step(self) -> None:
         keep_in_step(self.learn, "step", self.processes)
         if self.late_logits is not None:
             self.late_logits.has_stepped = True
         self.is_first_step = False
+        self.window.sums.join()  # A callback may step where `GradientAccumulation` would not.
         note_step(self.engine)
         with uninterrupted(), whole_tensor_norms(self.learn.opt, self.engine):
             step_optimizer(self.learn.opt, self.engine.offloads)
@@ -206,6 +214,7 @@ class Driver(_BatchDriver):
         forget_batch(self.learn)
 
     def _after_failure(self) -> None:
+        self.window.sums.forget()
         leave_device()  # After Ctrl-C, PyTorch calls no hook that would.
         self._forget_batch()
         self.learn.logger = self.logger  # `after_fit` will not come to put it back.

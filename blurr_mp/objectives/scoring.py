@@ -81,7 +81,7 @@ class Scoring:
 
     def before_micro_batch(self, *, must_be_whole: bool = False) -> None:
         """An engine calls it once for each. `must_be_whole`: whether its backward pass exchanges the gradients."""
-        if self.gradient_sums is not None:
+        if self.gradient_sums is not None and self.has_backward:
             self.gradient_sums.before_micro_batch(must_be_whole=must_be_whole)
 
     def stage(self, micro_batch: Batch, device: torch.device) -> Any:

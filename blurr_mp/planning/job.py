@@ -64,10 +64,6 @@ class Job:
     def with_sizes(self, **changes: int) -> Job:
         return replace(self, sizes=self.sizes._replace(**changes))
 
-    def state_copies(self, offload: bool) -> int:
-        """How many tensors the size of its gradient a trainable weight has on its device, the gradient included."""
-        return 1 if offload else 1 + self.optimizer.states
-
     def micro_batch_rows(self, count: int, replicas: int = 1) -> int:
         """The rows of the largest micro-batch, when each replica has `count`."""
         return ceil(self._groups(replicas) / count) * self.group_size

@@ -19,7 +19,7 @@ from .choices import Choices
 from .costs.host_use import HostBytes, Savings
 from .costs.interpolation import Interpolation
 from .costs.job_costs import Costs
-from .costs.memory import Usage, replay, replay_each
+from .costs.memory import Usage, of_equal_rows, replay
 from .costs.segments import Segment
 from .fitting import Hardware, Search, better
 from .plan import Execution, Plan, execution_of, overshoots
@@ -72,7 +72,14 @@ class _Judge:
         self.replayed = settings.micro_batches
         if self.job.objective is not None:
             self.replayed = min(self.replayed, _most_replayed(len(self.hardware)))
-        self.logits_bytes = 4 * prod(search.structure.logits_shape_for(self.job.sizes))
+        self.replay = partial(
+            replay,
+            residents=self.residents,
+            job=self.job,
+            offload=settings.offload,
+            logits=4 * prod(search.structure.logits_shape_for(self.job.sizes)),
+            long_sums=self.job.optimizer.sums_in_two_parts(settings.micro_batches),
+        )
         self.effort = 0  # In actions replayed
         self.actions: list[Action] = []
         self.savings = SavingsSearch(
@@ -108,15 +115,8 @@ class _Judge:
     def _replay(self, savings: Savings) -> list[Usage]:
         """Of the latest schedule."""
         self.effort += len(self.actions) + 100
-        return replay(
-            self.actions,
-            self._segments(savings),
-            self.residents,
-            self.job,
-            offload=self.settings.offload,
-            logits=self.logits_bytes,
-            with_rows=partial(self._segments, savings),
-        )
+        segments = partial(self._segments, savings)
+        return self.replay(self.actions, of_equal_rows(self.job, self.replayed, segments(), segments))
 
     def _schedule(self, savings: Savings) -> tuple[list[Segment], list[Action]]:
         segments = self.costs.host_use.with_copies(self._segments(savings), self.blocks, savings)
@@ -178,9 +178,7 @@ class _UnequalJudge(_Judge):
             policy=settings.policy,
             most_replayed=_most_replayed(len(self.hardware)),
             segments=self._segments,
-            replay=partial(
-                replay_each, residents=self.residents, job=self.job, offload=settings.offload, logits=self.logits_bytes
-            ),
+            replay=self.replay,
         )
 
     def _schedule(self, savings: Savings) -> tuple[list[Segment], list[Action]]:

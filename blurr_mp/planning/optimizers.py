@@ -55,9 +55,9 @@ class OptimizerCost(NamedTuple):
             in_chunk = self.chunk_bytes * min(largest // 4, CHUNK)
         return self.temporaries * largest + (stepped if self.foreach else 0) + in_chunk
 
-    def sums_in_two_parts(self, rows: int, micro_batch_rows: int) -> bool:
-        """Whether `GradientSums` adds up the gradients of a replica that gets `rows` of each batch."""
-        return self.trains_bf16 and self.summed_batches * ceil(rows / micro_batch_rows) > SHORT_SUM
+    def sums_in_two_parts(self, micro_batches: int) -> bool:
+        """Whether `GradientSums` adds up the gradients, where a batch has so many `micro_batches`."""
+        return self.trains_bf16 and self.summed_batches * micro_batches > SHORT_SUM
 
     def seconds(self, speeds: Speeds, *, gradients: float, offloaded: float) -> float:
         """A step on so many bytes of `gradients`, with so many of state `offloaded`."""

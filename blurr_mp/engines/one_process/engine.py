@@ -228,9 +228,14 @@ class OneProcessEngine(_PlacedEngine):
     def _start(self, caller: Caller, micro_batch: Batch, scoring: Scoring, head: Head) -> MicroBatchRun:
         arguments = caller.send(micro_batch, self.devices[0])
         staged = scoring.stage(micro_batch, self.loss_device)
+
+        def forward() -> Tensor:
+            scoring.before_micro_batch()
+            return caller(micro_batch, arguments)
+
         return MicroBatchRun(
             self.route,
-            forward=lambda: caller(micro_batch, arguments),
+            forward=forward,
             finish=lambda output: scoring.finish(micro_batch, output, staged, head),
             detaches=scoring.has_backward,
         )

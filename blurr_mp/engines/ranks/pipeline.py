@@ -91,6 +91,8 @@ class _BatchRun:
         """Run the stage `number` on its next micro-batch."""
         index, pieces = next(self._waiting[number])
         layout = self.partition.layout
+        if number == self.partition.own_stages[0]:
+            self.scoring.before_micro_batch(must_be_whole=index + 1 == len(self.micro_batches))
         stream = (index * layout.n_stages + number) * layout.dp + self.partition.position.dp
         with seeded(self.device, self.seed + stream), self.precision.autocasting([self.device]):
             # Given `received` as an argument, FSDP would take its gradient for the end of backward.

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,8 +25,11 @@ from .partition import Partition
 from .pipeline import Pieces, RankPipeline
 from .sharding import Root, Sharding
 from .world import World
+from ...model.devices import CPU
+from ...model.fetching import keeping_fetched, start_waiting, stop_waiting
 from ...model.units import Structure
-from ...model.weights import move_weight
+from ...model.waiting import pin, weights_that_can_wait
+from ...model.weights import move_weight, move_weights
 from ...objectives.scoring import Outcome, Scoring
 from ...planning.layout import Layout
 from ...planning.limits import limits_of, sliced_layers, why_layers_are_not_plain, why_slices_would_show
@@ -87,9 +91,11 @@ class SpreadModel:
         partition, execution = self.partition, execution_of(self.plan)
         for buffer in self.core.buffers():
             move_weight(buffer, self.world.device)
+        waiting = self._weights_to_wait()
         for unit, stage in zip(self.structure.blocks, execution.block_stages, strict=True):
             block = self.core.get_submodule(unit.name)
             partition.take(block, unit.name, dtypes)
+            move_weights(dict.fromkeys(waiting.get(block, ()), CPU))
             # Two halves are inside one block at once, which FSDP's hooks on a block cannot follow.
             if self.sharding and stage in partition.own_stages and not execution.overlap:
                 self.sharding.shard(block)
@@ -97,6 +103,32 @@ class SpreadModel:
         if self.sharding:
             foreign = {param for name, param in self.core.named_parameters() if not partition.holds(name)}
             self.sharding.shard(self.root, is_root=True, ignored=foreign)
+
+    @property
+    def _own_blocks(self) -> dict[int, nn.Module]:
+        numbers = self.plan.device_map[self.world.rank]
+        return {block: self.core.get_submodule(self.structure.blocks[block].name) for block in numbers}
+
+    def _weights_to_wait(self) -> dict[nn.Module, list[Tensor]]:
+        """By block, those of this rank that the plan keeps on the host."""
+        if not self.plan.offloaded_blocks:
+            return {}
+        can_wait = weights_that_can_wait(self.core, self.structure)
+        return {block: can_wait[at] for at, block in self._own_blocks.items() if at in self.plan.offloaded_blocks}
+
+    def follow(self, plan: Plan) -> None:
+        """Take up a plan for this layout, and put the blocks' weights where it wants them."""
+        earlier, self.plan = self.plan, plan
+        if not (earlier.offloaded_blocks or plan.offloaded_blocks):
+            return
+        execution, device, waiting = execution_of(plan), self.world.device, self._weights_to_wait()
+        stop_waiting(self.core)
+        away = dict.fromkeys(chain.from_iterable(waiting.values()), CPU)
+        move_weights({param: device for block in self._own_blocks.values() for param in block.parameters()} | away)
+        start_waiting(list(waiting), execution.savings.window_size)
+        if execution.pins:
+            for block in waiting:
+                pin(block, device)
 
     def own_micro_batches(self, batch: Batch, count: int, overhead: int | None, *, in_halves: bool) -> list[Pieces]:
         """This replica's micro-batches, each whole or in halves."""
@@ -137,16 +169,17 @@ class SpreadModel:
     def _running(
         self, fused_head: nn.Linear | None = None, recomputes: bool = True, *, fuses_layers: bool = False
     ) -> Iterator[StepSetup]:
-        group = self.partition.tensor_group
+        group, execution = self.partition.tensor_group, execution_of(self.plan)
         setup = StepSetup(
             fused_head=fused_head,
             fuses_layers=fuses_layers,
-            mlp_tokens=execution_of(self.plan).mlp_tokens,
+            mlp_tokens=execution.mlp_tokens,
+            inputs_on_host=execution.savings.inputs_on_host if recomputes else frozenset(),
             tensor_split=self.partition.split,
             checkpointed=self.plan.checkpointed_blocks if recomputes else (),
             within_checkpoint=group.without_switching if group else nullcontext,
         )
-        with transformed(self.core, self.structure.blocks, setup):
+        with transformed(self.core, self.structure.blocks, setup), keeping_fetched(self._own_blocks.values()):
             yield setup
         if self.sharding:
             self.sharding.settle()

@@ -142,8 +142,8 @@ class SpreadingEngine(Engine):
                 request.before_dividing()
             self.spread = self._spread(plan)
             request.promote()
-        self.plan = self.spread.plan = plan
-        self.job = request.job
+        self.spread.follow(plan)
+        self.plan, self.job = plan, request.job
         # Plain replicas have no pipeline to fill, and micro-batches serve only to shed padding.
         sheds_padding = not self.layout.divides_model and choices.micro_batches is None
         self.overhead = self.micro_batch_overhead(costs) if sheds_padding else None

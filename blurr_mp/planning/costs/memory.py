@@ -190,7 +190,7 @@ class _Replay:
         device.activations -= work.held
 
 # %% ../../../nbs/planning/costs/memory.ipynb #b5240812
-def replay_each(
+def replay(
     actions: Sequence[Action],
     segments_of: Sequence[Sequence[Segment]],  # For each micro-batch
     residents: Sequence[Resident],  # For each device
@@ -198,20 +198,13 @@ def replay_each(
     *,
     offload: bool,
     logits: int,  # Bytes of the whole batch's logits
+    long_sums: bool = False,  # Whether gradients are summed in two parts
 ) -> list[Usage]:
     """The peak of each device in a step after the first, when the optimizer's state exists."""
-<<<<<<< ours
     step = _Replay([DeviceBytes(resident, job, offload) for resident in residents], job, len(segments_of), logits)
-=======
-    count = 1 + max(action.micro_batch for action in actions)
-    rows = rows_by_micro_batch(job, count, segments[0].rows)
-    by_rows = {n: with_rows(n) if with_rows and n != segments[0].rows else segments for n in set(rows)}
-    segments_of = [by_rows[n] for n in rows]
-    step = _Replay([DeviceBytes(resident, job, offload) for resident in residents], job, count, logits)
-    if job.optimizer.sums_in_two_parts(job.sizes.rows, segments[0].rows):
+    if long_sums:
         for device in step.devices:
             device.sum_in_two_parts()
->>>>>>> theirs
     methods = {
         Kind.SEND: step.send,
         Kind.FORWARD: step.forward,
@@ -225,18 +218,13 @@ def replay_each(
     return [device.peak for device in step.devices]
 
 
-def replay(
-    actions: Sequence[Action],
-    segments: Sequence[Segment],
-    residents: Sequence[Resident],  # For each device
+def of_equal_rows(
     job: Job,
-    *,
-    offload: bool,
-    logits: int,
-    with_rows: Callable[[int], Sequence[Segment]] | None = None,  # The segments of a smaller micro-batch
-) -> list[Usage]:
-    """`replay_each`, for rows of equal length."""
-    count = 1 + max(action.micro_batch for action in actions)
-    rows = rows_by_micro_batch(job, count, segments[0].rows)
-    by_rows = {n: with_rows(n) if with_rows and n != segments[0].rows else segments for n in set(rows)}
-    return replay_each(actions, [by_rows[n] for n in rows], residents, job, offload=offload, logits=logits)
+    count: int,
+    largest: Sequence[Segment],
+    with_rows: Callable[[int], Sequence[Segment]],  # The segments of a smaller micro-batch
+) -> list[Sequence[Segment]]:
+    """The segments of each of `count` micro-batches, whose rows are of equal length."""
+    rows = rows_by_micro_batch(job, count, largest[0].rows)
+    by_rows = {n: largest if n == largest[0].rows else with_rows(n) for n in set(rows)}
+    return [by_rows[n] for n in rows]

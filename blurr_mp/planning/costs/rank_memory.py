@@ -152,8 +152,7 @@ class RankMemory:
                 gradients = device.all_gradients - device.gradients
                 device.reach(gradients + as_computed + in_fp32, gradients)
                 device.activations += as_computed // self.layout.dp if self.is_last else 0
-        dp = self.layout.dp
-        if job.optimizer.sums_in_two_parts(job.micro_batch_rows(1, dp), job.micro_batch_rows(self.count, dp)):
+        if job.optimizer.sums_in_two_parts(self.count):
             device.sum_in_two_parts(self.layout.shards)
         if self.layout.shard:
             device.copies += sum(self.weights[position] for position in self.own - self.blocks)
