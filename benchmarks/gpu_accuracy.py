@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 import transformers as hf
+from accelerate import init_empty_weights
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
@@ -19,8 +20,9 @@ from peft import LoraConfig, get_peft_model
 from shrinking import blank_tokenizer
 from tables import choose, print_table
 
-from blurr_mp.all import DPOLoss, FusedAdamW, HFDataLoaders, LMLoss, ModelParallelCallback, hf_splitter
+from blurr_mp.all import CompactAdamW, DPOLoss, FusedAdamW, HFDataLoaders, LMLoss, ModelParallelCallback, hf_splitter
 from blurr_mp.cli.checks.speeds import device_rates
+from blurr_mp.model.quantized import quantization_config, quantize_later
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tools"))
 import well_known
@@ -29,9 +31,23 @@ GPU = torch.device("cuda:0")
 GIB = 2**30
 
 
+def quantized_base(config: hf.PretrainedConfig) -> hf.PreTrainedModel:
+    """As `get_hf_objects` leaves one on the host. All its matrices are made from one pool of random numbers."""
+    with init_empty_weights(include_buffers=False):
+        model = well_known.auto_class(config).from_config(config, dtype=torch.bfloat16)
+    largest = max(param.numel() for param in model.parameters())
+    pool = (0.02 * torch.randn(2**20)).bfloat16().repeat(largest // 2**20 + 1)
+    for module in model.modules():
+        for name, blank in module.named_parameters(recurse=False):
+            values = pool[: blank.numel()].view(blank.shape) if blank.dim() == 2 else pool.new_ones(blank.shape)
+            setattr(module, name, torch.nn.Parameter(values))
+    quantize_later(model, quantization_config("nf4", torch.bfloat16), torch.bfloat16)
+    return model
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """A model with random weights, trained with fused AdamW."""
+    """A model with random weights."""
 
     model: str  # A key of `well_known.CONFIGS`
     gib: float  # What is left free on the GPU
@@ -39,6 +55,8 @@ class Job:
     length: int
     precision: str = "bf16"
     lora: bool = False  # Of rank 16 on every linear layer, over a bf16 base
+    quantized: bool = False  # Whether that base is in NF4
+    compact: bool = False  # Whether the weights are in bf16, under `CompactAdamW`; otherwise `FusedAdamW` steps
     classifies: bool = False
     packed: bool = False  # Each row holds four
     dpo: bool = False  # Each two rows are a pair
@@ -46,8 +64,9 @@ class Job:
 
     @property
     def title(self) -> str:
-        words = [well_known.TITLES[self.model] + " classifier" * self.classifies, *["LoRA"] * self.lora, self.precision]
-        words += ["packed"] * self.packed + ["DPO"] * self.dpo
+        words = [well_known.TITLES[self.model] + " classifier" * self.classifies]
+        words += ["QLoRA" if self.quantized else "LoRA"] * self.lora + ["`CompactAdamW`"] * self.compact
+        words += [self.precision] + ["packed"] * self.packed + ["DPO"] * self.dpo
         return ", ".join([*words, *(f"`{name}={value}`" for name, value in self.options.items())])
 
     def packed_loaders(self, ids: torch.Tensor) -> DataLoaders:
@@ -55,13 +74,17 @@ class Job:
         options = {"valid_pct": 0, "bs": self.rows, "max_length": self.length, "pack": True}
         return HFDataLoaders.from_df(rows, blank_tokenizer(), "causal_lm", **options)
 
-    def learner(self, speeds: Mapping[str, float]) -> Learner:
-        config = well_known.CONFIGS[self.model]()
+    def build(self) -> torch.nn.Module:
+        config, lora = well_known.CONFIGS[self.model](), LoraConfig(r=16, target_modules="all-linear")
+        if self.quantized:
+            return get_peft_model(quantized_base(config), lora)
         auto_class = hf.AutoModelForSequenceClassification if self.classifies else well_known.auto_class(config)
         with GPU:
-            model = auto_class.from_config(config, dtype=torch.bfloat16 if self.lora else torch.float32)
-            if self.lora:
-                model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
+            model = auto_class.from_config(config, dtype=torch.bfloat16 if self.lora or self.compact else torch.float32)
+            return get_peft_model(model, lora) if self.lora else model
+
+    def learner(self, speeds: Mapping[str, float]) -> Learner:
+        model = self.build()
         inputs, targets = well_known.batch(model, [self.length] * self.rows)
         if self.classifies:
             targets = targets[:, 0] % 2
@@ -69,7 +92,7 @@ class Job:
             self.packed_loaders(inputs["input_ids"]) if self.packed else DataLoaders([(inputs, targets)] * 4, []),
             model,
             CrossEntropyLossFlat() if self.classifies else DPOLoss() if self.dpo else LMLoss(),
-            opt_func=FusedAdamW,
+            opt_func=CompactAdamW if self.compact else FusedAdamW,
             splitter=hf_splitter,
             train_bn=False,
             cbs=[ModelParallelCallback([GPU], speeds=speeds, **self.options)],
@@ -93,6 +116,11 @@ JOBS = {
     "llama_8b_lora_tight": Job(model="llama_8b", lora=True, gib=24, rows=4, length=2048),
     "llama_8b_lora_packed": Job(model="llama_8b", lora=True, packed=True, gib=24, rows=4, length=2048),
     "llama_8b_lora_dpo": Job(model="llama_8b", lora=True, dpo=True, gib=24, rows=4, length=2048),
+    "llama_8b_lora_waiting": Job(model="llama_8b", lora=True, gib=12, rows=4, length=2048),
+    "llama_8b_qlora": Job(model="llama_8b", lora=True, quantized=True, gib=12, rows=4, length=2048),
+    "llama_8b_qlora_long": Job(model="llama_8b", lora=True, quantized=True, gib=16, rows=1, length=32_768),
+    "llama_8b_compact": Job(model="llama_8b", compact=True, gib=72, rows=4, length=2048),
+    "llama_70b_qlora": Job(model="llama_70b", lora=True, quantized=True, gib=24, rows=4, length=2048),
 }
 
 
@@ -124,7 +152,7 @@ def compare(job: Job, speeds: Mapping[str, float]) -> dict[str, str]:
     held = torch.cuda.memory_allocated()
     learn, steps = job.learner(speeds), LaterSteps()
     with learn.no_bar(), learn.no_logging(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The optimizer's state is offloaded")  # The plan says so too.
+        warnings.filterwarnings("ignore", ".* offloaded to host memory")  # The plan says so too.
         learn.fit(1, 1e-5, cbs=[steps])
     del ballast
     plan, peak = learn.model_parallel.plan, torch.cuda.max_memory_allocated() - held
@@ -134,6 +162,7 @@ def compare(job: Job, speeds: Mapping[str, float]) -> dict[str, str]:
         "Rows x tokens": f"{job.rows} x {job.length:,}",
         "Micro-batches": str(plan.micro_batches),
         "Blocks recomputed": str(len(plan.checkpointed_blocks)),
+        "Blocks on the host": str(len(plan.offloaded_blocks)),
         "Peak": f"{peak / GIB:.1f} GiB",
         "Error": f"{(plan.peak_bytes[0] - peak) / peak:+z.1%}",
         "Step": f"{steps.ends[-1] - steps.ends[-2]:.2f} s",

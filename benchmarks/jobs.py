@@ -63,9 +63,6 @@ class Job:
         return model, batch
 
     def _load_quantized(self) -> torch.nn.Module:
-        import bitsandbytes  # noqa: F401  It defines its ops.
-
-        vgpu.adopt("bitsandbytes")
         options = {"quantization_config": quantization_config(self.quantize, torch.bfloat16), "device_map": "auto"}
         with tempfile.TemporaryDirectory() as folder:
             full_size.write_folder(self.model, Path(folder))

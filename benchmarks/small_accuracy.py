@@ -4,20 +4,28 @@ import gc
 import sys
 import warnings
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import mean
 
+import bitsandbytes as bnb
 import torch
 import transformers as hf
 from accuracy import errors
 from fastai.losses import CrossEntropyLossFlat
-from fastai.optimizer import SGD, Adam
+from fastai.optimizer import SGD, Adam, OptimWrapper
 from tables import choose, print_table
 from virtual import Batch, train, vgpu
 
-from blurr_mp.all import FusedAdamW, LMLoss, ModelParallelCallback, Plan, hf_splitter, plan_training
+from blurr_mp.all import CompactAdamW, FusedAdamW, LMLoss, ModelParallelCallback, Plan, hf_splitter, plan_training
 
 MIB = 2**20
-OPTIMIZERS = {"fused_adamw": FusedAdamW, "adam": Adam, "sgd": SGD}
+OPTIMIZERS = {
+    "fused_adamw": FusedAdamW,
+    "compact_adamw": CompactAdamW,
+    "adamw_8bit": partial(OptimWrapper, opt=bnb.optim.AdamW8bit),
+    "adam": Adam,
+    "sgd": SGD,
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,8 @@ class SmallJob:
         auto = hf.AutoModelForSeq2SeqLM if self.family == "t5" else hf.AutoModelForCausalLM
         torch.manual_seed(0)
         model = (hf.AutoModelForSequenceClassification if self.labels else auto).from_config(config)
+        if self.optimizer == "compact_adamw":
+            model.bfloat16()
         for group in hf_splitter(model)[: self.frozen]:
             for param in group:
                 param.requires_grad_(False)
@@ -133,6 +143,20 @@ JOBS = {
     "llama classifier, one row": SmallJob("llama", labels=2, rows=1, length=128),
     "bert classifier, LoRA": SmallJob("bert", devices(4), blocks=8, labels=2, lora=4, rows=4),
     "gemma2, 1 device, SGD": SmallJob("gemma2", devices(1), vocab=4000, rows=2, length=8, optimizer="sgd"),
+    "llama, compact": SmallJob("llama", width=128, precision="bf16", optimizer="compact_adamw"),
+    "gpt2, compact, offloaded": SmallJob(
+        "gpt2", width=128, precision="bf16", optimizer="compact_adamw", options=OFFLOADED
+    ),
+    "llama, compact, long sums": SmallJob(
+        "llama",
+        width=128,
+        blocks=2,
+        rows=36,
+        precision="bf16",
+        optimizer="compact_adamw",
+        options={"micro_batches": 36},
+    ),
+    "llama, 8-bit AdamW": SmallJob("llama", width=128, optimizer="adamw_8bit"),
     "t5, large vocabulary": SmallJob("t5", vocab=16000, rows=4, length=16),
     "t5, large vocabulary, 1 device": SmallJob(
         "t5", devices(1), vocab=16000, rows=2, length=8, options={"micro_batches": 2}

@@ -18,12 +18,14 @@ from blurr_mp.all import FusedAdamW, LMLoss, ModelParallelCallback, hf_splitter
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tools"))
 import well_known  # noqa: F401  For the other benchmarks
-from devices import virtual_devices
+from devices import load_bitsandbytes, virtual_devices
 
 if (vgpu := virtual_devices()) is None:
     raise SystemExit("The virtual devices need a C++20 compiler.")
 
 import full_size  # It imports the virtual devices, so they are loaded first.
+
+load_bitsandbytes()
 
 Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
 

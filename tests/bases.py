@@ -1,11 +1,11 @@
 """Tiny bases on disk, loaded plain or quantized, with adapters."""
 
-import sys
 import warnings
 
 import peft
 import torch
 import transformers as hf
+from devices import load_bitsandbytes
 from texts import word_tokenizer
 from zoo import tiny
 
@@ -29,10 +29,7 @@ def quantizing(kind):
     """The arguments of `from_pretrained` for a kind of quantization, or for None."""
     if kind is None:
         return {}
-    import bitsandbytes  # noqa: F401
-
-    if vgpu := sys.modules.get("vgpu"):  # Ranks on the CPU do not have it.
-        vgpu.adopt("bitsandbytes")
+    load_bitsandbytes()
     return {"quantization_config": hf.BitsAndBytesConfig(**QUANTIZATIONS[kind])}
 
 

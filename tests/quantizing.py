@@ -1,13 +1,12 @@
 """Tiny quantized models, loaded by this library and by plain transformers, and plain peft's steps on one device."""
 
 import logging
-import sys
 from pathlib import Path
 
-import bitsandbytes  # noqa: F401
 import peft
 import torch
 import transformers as hf
+from devices import load_bitsandbytes
 from oracle import gradients, plain_loss
 from texts import word_tokenizer
 from zoo import tiny
@@ -28,8 +27,7 @@ KINDS = {
 
 
 def settings(kind):
-    if vgpu := sys.modules.get("vgpu"):
-        vgpu.adopt("bitsandbytes")
+    load_bitsandbytes()
     return hf.BitsAndBytesConfig(**KINDS[kind])
 
 

@@ -41,10 +41,11 @@ from oracle import (
     plain_run,
     weights,
 )
+from quantizing import assert_same_steps, ours, plain_steps, saved, theirs, with_lora
 from texts import TEXTS, task_model, text_learner, word_tokenizer
 from zoo import batch, batches, tiny
 
-from blurr_mp.all import FusedAdamW, ModelParallelCallback, deparallelize
+from blurr_mp.all import CompactAdamW, FusedAdamW, ModelParallelCallback, deparallelize
 from blurr_mp.cli.main import main
 from blurr_mp.learner.optimizer import state_tensors
 
@@ -279,6 +280,48 @@ def test_preferences_train_like_two_plain_models(lora, device_map):
     learn = task_learner(dls, model, device_map)
     learn.fit(1)
     assert_same(learn.record.steps, expected, atol=3e-5)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4", "int8", "int8_outliers"])
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_quantized_base_trains_like_plain_peft(kind, offload):
+    folder = saved("llama")
+    model = with_lora(ours(folder, kind))
+    options = {"offload_weights": offload, "checkpointing": offload} | VERIFIED
+    learn = learner(model, data := batches(model), [GPU], cbs=[Record], callback=options)
+    learn.fit(1)
+    expected = plain_steps(with_lora(theirs(folder, kind)), data)
+    assert_same_steps(learn.record.steps, expected, allowed=0.02 if "int8" in kind else 1e-4)
+
+    learn.save("small")
+    resumed = learner(with_lora(ours(folder, kind)), data, [GPU]).load("small")
+    assert resumed.validate()[0] == pytest.approx(learn.validate()[0], rel=1e-4)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_fetched_weights_arrive_in_time_and_stay_long_enough(checkpointing, is_busy):
+    """A block has 24 MiB, so an idle GPU outruns the copies. A busy one lets the copies outrun its kernels."""
+    model = adapted(tiny("llama", hidden_size=256, intermediate_size=8192, num_hidden_layers=6))
+    expected, _ = plain_run(model, data := batches(model), lr=1e-3)
+    square = torch.ones(4096, 4096, device=GPU)
+    delay = Callback(before_batch=lambda _: [square @ square for _ in range(40 * is_busy)])
+    options = PIPELINED | {"offload_weights": True, "checkpointing": checkpointing}
+    learn = learner(model, data, [GPU], cbs=[Record, delay], callback=options, lr=1e-3)
+    learn.fit(1)
+    assert devices_of(model) == {GPU, "cpu"}
+    assert_same_steps(learn.record.steps, expected, allowed=1e-3)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_compact_adamw_goes_the_way_of_fused_adamw(offload):
+    start, ways = tiny("llama").bfloat16(), []
+    for opt_func, model in ((FusedAdamW, copy.deepcopy(start).float()), (CompactAdamW, copy.deepcopy(start))):
+        options = {"offload_optimizer": offload}
+        learn = learner(model, [batch(start)] * 30, [GPU], opt_func=opt_func, callback=options, valid=[]).to_bf16()
+        learn.fit(1, 1e-4)
+        ways.append({name: weight.bfloat16().float() - weights(start)[name] for name, weight in weights(model).items()})
+    assert relative_error(ways[1], ways[0]) < 0.1
 
 
 def test_the_check_passes(capsys):

@@ -210,9 +210,9 @@ def test_what_cannot_be_moved_is_refused_by_name():
     in_16_bits = hf.BitsAndBytesConfig(load_in_8bit=True, llm_int8_has_fp16_weight=True)
     with pytest.raises(ValueError, match="llm_int8_has_fp16_weight"):
         ours(folder, None, quantization_config=in_16_bits)
-    with mock.patch("blurr_mp.model.quantized.find_spec", return_value=None):
-        with pytest.raises(ValueError, match="pip install bitsandbytes"):
-            ours(folder, "nf4")
+    not_installed = mock.patch("blurr_mp.model.quantized.find_spec", return_value=None)
+    with not_installed, pytest.raises(ValueError, match="pip install bitsandbytes"):
+        ours(folder, "nf4")
 
     gptq = saved("llama", folder="gptq", quantization_config={"quant_method": "gptq", "bits": 4})
     with pytest.raises(ValueError, match="quantized with gptq"):

@@ -23,3 +23,11 @@ def virtual_devices() -> ModuleType | None:
     import vgpu
 
     return vgpu
+
+
+def load_bitsandbytes() -> None:
+    """Import it, which defines its ops, and let the virtual devices run each as a kernel, if they have been loaded."""
+    import bitsandbytes  # noqa: F401
+
+    if vgpu := sys.modules.get("vgpu"):
+        vgpu.adopt("bitsandbytes")

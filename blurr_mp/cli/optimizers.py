@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from fastai.optimizer import SGD, Adam, OptimWrapper
 
 from ..learner.compact_adamw import CompactAdamW
 from ..learner.fused_adamw import FusedAdamW
+from ..model.quantized import require_bitsandbytes
 
 # %% auto #0
 __all__ = []
@@ -40,7 +40,5 @@ OPT_FUNCS: dict[str, Callable[..., Any]] = {
 def check_optimizer(name: str) -> None:
     if name not in OPT_FUNCS:
         raise ValueError(f"Got --optimizer {name}; it must be one of {', '.join(OPT_FUNCS)}.")
-    if name in ("compact_adamw", "adamw_8bit") and find_spec("bitsandbytes") is None:
-        raise ValueError(
-            f"--optimizer {name} needs bitsandbytes, which is not installed. Run pip install bitsandbytes."
-        )
+    if name in ("compact_adamw", "adamw_8bit"):
+        require_bitsandbytes(f"--optimizer {name}")

@@ -70,8 +70,8 @@ class PlainPath(NamedTuple):
 
 
 REMEDIES = (
-    "Raise headroom or micro_batches, set checkpointing=True or offload_optimizer=True, shorten the rows, or lower "
-    "the batch size."
+    "Raise headroom or micro_batches; set checkpointing, offload_optimizer or offload_weights to True; shorten the "
+    "rows; or lower the batch size."
 )
 
 # %% ../../nbs/engines/interface.ipynb #a2fa0746

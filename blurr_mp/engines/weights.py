@@ -22,7 +22,7 @@ __all__ = []
 
 # %% ../../nbs/engines/weights.ipynb #dc139e19
 def state_dict_of(model: nn.Module) -> dict[str, Tensor]:
-    """The model's own tensors. A 4-bit weight that has no values here gives no scales, where bitsandbytes would fail."""
+    """The model's own tensors. A 4-bit weight without values here gives no scales, where bitsandbytes would fail."""
     with ExitStack() as stack:
         for layer in bnb_layers(model).values():
             if is_4bit(layer.weight) and (layer.weight.is_meta or not layer.weight.numel()):

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import cache
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from .fused_adamw import FusedAdamW, Operands, Settings, fused_update
 from .remainders import dither, store_with_remainders, with_remainders
+from ..model.quantized import require_bitsandbytes
 from ..model.torch_internals import local_part
 from ..step.eight_bits import BLOCK, Coded, chunks, positive_levels, signed_levels, zero_scales
 
@@ -103,11 +103,7 @@ class CompactAdamW(FusedAdamW):
         eps: float = 1e-5,  # Added to the denominator
         wd: float = 0.01,  # Decoupled; norms and biases get none unless the `Learner` has `wd_bn_bias=True`
     ) -> None:
-        if find_spec("bitsandbytes") is None:
-            raise ValueError(
-                "CompactAdamW keeps its state in 8 bits with bitsandbytes, which is not installed. Run: pip install "
-                "bitsandbytes"
-            )
+        require_bitsandbytes("CompactAdamW")
         super().__init__(params, lr, mom=mom, sqr_mom=sqr_mom, eps=eps, wd=wd)
 
     @torch.no_grad()

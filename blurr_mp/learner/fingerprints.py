@@ -190,8 +190,9 @@ def check_same_base(file: object, base: Mapping[str, Any], engine: Engine, *, st
         warnings.warn(message, stacklevel=2)
     elif excused:
         warnings.warn(
-            f"This base has the scales of the one that {file} was saved over, but not all of its codes. That is so where "
-            f"another device quantized it (then: {base['quantizer']}; now: {_quantizer()}), and results differ slightly.",
+            f"This base has the scales of the one that {file} was saved over, but not all of its codes. That is so "
+            f"where another device quantized it (then: {base['quantizer']}; now: {_quantizer()}), and results differ "
+            "slightly.",
             stacklevel=2,
         )
     return names

@@ -203,9 +203,7 @@ def fetch_weights(block: nn.Module, args: object) -> None:
         return
     if torch.is_grad_enabled() and not window.keepers:
         for param in block.parameters():
-            if (
-                param.requires_grad and param.is_cpu
-            ):  # It was added or thawed since, and a gradient needs a fixed place.
+            if param.requires_grad and param.is_cpu:  # Added or thawed since. A gradient needs a fixed place.
                 move_weight(param, device)
     window.run(window.copy_of(block))
     window.first_node = next_node_number()

@@ -29,9 +29,9 @@ __all__ = []
 QUANTIZATIONS = ("nf4", "fp4", "int8")
 
 
-def require_bitsandbytes() -> None:
+def require_bitsandbytes(user: str = "A quantized model") -> None:
     if find_spec("bitsandbytes") is None:
-        raise ValueError("A quantized model needs bitsandbytes, which is not installed. Run: pip install bitsandbytes")
+        raise ValueError(f"{user} needs bitsandbytes, which is not installed. Run: pip install bitsandbytes")
 
 
 def quantization_config(

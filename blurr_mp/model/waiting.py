@@ -65,7 +65,7 @@ def pinned_like(tensor: Tensor) -> Tensor:
 
 
 def pin(block: nn.Module, device: torch.device) -> None:
-    """Move what the block has on the host to pinned memory. Each tensor passes through `device`, which reads it fast."""
+    """Move what the block has on the host to pinned memory. Each tensor goes by way of `device`, which is fast."""
     for names in by_values(part for part in frozen_parts(block) if part.is_cpu and not part.is_pinned()):
         values = names[0].data.as_subclass(Tensor)
         home = pinned_like(values).copy_(values.to(device))

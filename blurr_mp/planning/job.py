@@ -15,8 +15,7 @@ from ..model.hf_internals import is_causal
 from ..model.units import Sizes, Structure
 from ..objectives.objective import Objective, PlannedObjective
 from ..objectives.token_objective import TokenObjective
-from .optimizers import OPTIMIZERS as OPTIMIZERS
-from .optimizers import OptimizerCost as OptimizerCost
+from .optimizers import OPTIMIZERS, OptimizerCost
 from .workload import RowsToCut, Workload
 from ..step.precision import FP32, Precision
 

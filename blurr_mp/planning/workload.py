@@ -113,7 +113,7 @@ class Workload:
         return found
 
     def leanest(self, sizes: Sizes, group_size: int, count: int) -> Cut:
-        """Enough of the largest micro-batches that a batch of `sizes` can have, when it is cut as finely as it may be."""
+        """Enough of the largest micro-batches that a batch of `sizes` can have, when cut as finely as allowed."""
         groups = ceil(sizes.rows / group_size)
         parts = max(self.most_parts or groups, count)
         return (Shape(sizes._replace(rows=ceil(groups / parts) * group_size)),) * min(parts, 3)

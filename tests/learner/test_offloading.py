@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from itertools import pairwise
 
 import pytest
 import torch
@@ -195,7 +196,7 @@ def test_plans_count_the_host_and_can_be_followed():
 
 @pytest.mark.parametrize("value", ["much", "12", "3 parsecs", -1, True, float("nan")])
 def test_a_bad_host_memory_is_refused(value):
-    with pytest.raises(ValueError, match="host_memory.*256GiB"):
+    with pytest.raises(ValueError, match=r"host_memory.*256GiB"):
         plan_training(tiny("gpt2"), "1GiB", batch_size=2, seq_len=8, host_memory=value)
 
 
@@ -215,4 +216,4 @@ def test_a_row_that_is_too_long_for_the_device(mib, in_pieces):
 def test_waiting_blocks_are_spread_evenly(total, data):
     chosen = evenly(range(total), count := data.draw(st.integers(1, total)))
     assert len(set(chosen)) == count
-    assert all(abs(later - earlier - total / count) < 1 for earlier, later in zip(chosen, chosen[1:], strict=False))
+    assert all(abs(later - earlier - total / count) < 1 for earlier, later in pairwise(chosen))

@@ -63,9 +63,7 @@ def test_another_base_is_refused_and_nothing_changes():
     other.model.layers[1].mlp.up_proj.weight.data[7, 3] *= 1 + 2**-22
     other = adapted(other, seed=1)
     before, learn = weights(other), on_cpu(other)
-    with pytest.raises(
-        ValueError, match=r"1 of the 21 weights differ: model.layers.1.mlp.up_proj.weight has other"
-    ):
+    with pytest.raises(ValueError, match=r"1 of the 21 weights differ: model.layers.1.mlp.up_proj.weight has other"):
         learn.load("small")
     assert_same(weights(other), before, rtol=0, atol=0)
     with pytest.warns(UserWarning, match="has another one"):

@@ -61,6 +61,10 @@ def test_every_peak_is_predicted_at_full_size(name):
         ("t5, long, checkpointed", True),  # The position bias has a gradient.
         ("t5, large vocabulary, 1 device", False),
         ("distilbert classifier, frozen", False),
+        ("llama, compact", True),
+        ("gpt2, compact, offloaded", False),
+        ("llama, compact, long sums", False),
+        ("llama, 8-bit AdamW", False),
     ],
 )
 def test_every_peak_is_predicted(name, follows_plan):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import well_known
 from fastai.callback.core import Callback
 from hardware import use_devices, vgpu
 from matplotlib.figure import Figure
@@ -232,3 +233,10 @@ def test_a_given_layout_is_kept_and_halves_the_weights(layout):
     plan, (whole,) = small_plan(model=config, **layout), small_plan("1GiB", config).usage
     assert layout.items() <= plan.layout.items()
     assert [usage.weights for usage in plan.usage] == pytest.approx([whole.weights / 2] * 2, rel=0.1)
+
+
+def test_lora_on_a_mixture_of_experts_is_planned_at_full_size():
+    job = {"batch_size": 8, "seq_len": 2048, "precision": "bf16", "lora_rank": 16, "micro_batches": 8}
+    plan = plan_training(well_known.CONFIGS["qwen3_30b_a3b"](), "4x24GiB", checkpointing=True, **job)
+    assert plan.fits and not plan.offloaded_blocks
+    assert 61e9 < sum(usage.weights for usage in plan.usage) < 66e9  # 30.5B in bf16, and the adapters in fp32

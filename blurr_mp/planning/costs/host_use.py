@@ -65,7 +65,7 @@ class HostUse:
         )
 
     def _blocks_in(self, segments: Sequence[Segment]) -> list[dict[int, int]]:
-        """For each segment, its blocks with the bytes of their inputs. Its first unit's input cannot leave, and has 0."""
+        """For each segment, its blocks with the bytes of their inputs. The first unit's stays, and counts as 0."""
         starts = accumulate((len(segment.units) for segment in segments), initial=0)
         block_at = {position: block for block, position in enumerate(self.structure.block_positions)}
         found = []
