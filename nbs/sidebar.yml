@@ -19,6 +19,7 @@ website:
           - guides/supported_models.ipynb
           - guides/same_results.ipynb
           - guides/will_it_fit.ipynb
+          - guides/large_models.ipynb
           - guides/several_processes.ipynb
           - guides/saving.ipynb
           - guides/data.ipynb
