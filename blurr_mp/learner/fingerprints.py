@@ -169,8 +169,9 @@ def check_same_base(file: object, base: Mapping[str, Any], engine: Engine, *, st
     names = [name for name in every_name if name_in_base(name) in saved]
     found = {name_in_base(name): fingerprint for name, fingerprint in _take(engine, names).items()}
     excused = {name for name in saved if _differs_in_rounding(saved[name], found.get(name))}
-    if excused and engine.processes.agree(_quantizes_alike(base["quantizer"])):
-        excused.clear()
+    if excused:
+        is_alike = engine.processes.agree(_quantizes_alike(base["quantizer"]))
+        excused = set() if is_alike else excused
     faults = [
         f"{name} {difference}"
         for name, fingerprint in saved.items()

@@ -57,7 +57,7 @@ def layer_settings(module: Any) -> tuple[object, ...]:
     return (getattr(module, "compute_dtype", None), outlier_threshold(module)) if is_bnb_layer(module) else ()
 
 # %% ../../nbs/model/bnb_internals.ipynb #6c10f54f
-_LAYERS = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_LAYERS = WeakIdKeyDictionary()
 
 
 def note_layers(model: nn.Module) -> None:
@@ -70,7 +70,7 @@ def note_layers(model: nn.Module) -> None:
 
 def layer_of(weight: Tensor) -> Any:
     """The layer of a quantized weight. None if it has not been noted."""
-    reference = _LAYERS.get(weight)  # type: ignore[no-untyped-call]
+    reference = _LAYERS.get(weight)
     return reference and reference()
 
 
@@ -133,7 +133,7 @@ def _future_state(weight: Any, shape: torch.Size, dtype: torch.dtype) -> Any:
 
 def _like(weight: Any, data: Tensor) -> Any:
     """A quantized weight with the settings of `weight`, around `data`. It has no scales."""
-    from bitsandbytes.nn import Int8Params, Params4bit
+    from bitsandbytes.nn.modules import Int8Params, Params4bit
 
     if not is_4bit(weight):
         return Int8Params(data, requires_grad=False)

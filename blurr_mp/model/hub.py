@@ -21,8 +21,9 @@ from accelerate import init_empty_weights
 from huggingface_hub.errors import GatedRepoError
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 from transformers.utils.hub import cached_file
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 # %% auto #0
 __all__ = []

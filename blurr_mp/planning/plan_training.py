@@ -89,7 +89,8 @@ def _quantized(source: Source, quantize: str | None, precision: Precision, *, is
     asked = None if quantize is None else quantization_config(quantize, precision.autocast)
     notes, dtype = list(source.notes), precision.autocast or torch.float32
     if stored is not None:
-        dtype = core.dtype if is_loaded else core.config.dtype or dtype
+        own = core.dtype if is_loaded else core.config.dtype
+        dtype = own if isinstance(own, torch.dtype) else dtype
         if asked is not None:
             notes.append(f"The model is quantized already, so quantize={quantize!r} changes nothing.")
     elif other := stored_quantization(core.config):

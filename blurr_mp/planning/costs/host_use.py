@@ -95,9 +95,9 @@ class HostUse:
             waiting = [block for block in blocks if block in savings.waiting]
             fetched |= {block: self.freed(blocks, savings) / len(waiting) for block in waiting}
         slower = []
-        for segment, blocks in zip(segments, self._blocks_in(segments), strict=True):
-            n_bytes = sum(fetched.get(block, 0) for block in blocks)
-            n_bytes += sum(size for block, size in blocks.items() if block in savings.inputs_on_host)
+        for segment, inputs in zip(segments, self._blocks_in(segments), strict=True):
+            n_bytes = sum(fetched.get(block, 0) for block in inputs)
+            n_bytes += sum(size for block, size in inputs.items() if block in savings.inputs_on_host)
             seconds = n_bytes / self.speeds.link_bytes
             backward_seconds = segment.backward_seconds + (seconds if segment.has_backward else 0)
             slower.append(

@@ -29,9 +29,10 @@ def _scored_tokens(sizes: Sizes) -> int:
 
 def _terms(sizes: Sizes) -> np.ndarray:
     rows, length, target_length = sizes
-    if not target_length:
-        return rows * np.array([length, length**2], dtype=float)
-    return rows * np.array([length, length**2, target_length, target_length**2, length * target_length], dtype=float)
+    terms = [length, length**2]
+    if target_length:
+        terms += [target_length, target_length**2, length * target_length]
+    return np.array([rows * term for term in terms], dtype=float)
 
 
 def _resized(sizes: Sizes, rows: int = 1, length: float = 1, target_length: float = 1) -> Sizes:
@@ -118,7 +119,8 @@ def _from_vector(vector: np.ndarray, like: Sequence[Segment], rows: int) -> list
             DeferredWork(next(numbers), round(next(numbers)), round(next(numbers)), round(next(numbers)))
             for _ in segment.deferred
         ]
-        segments.append(Segment(**vars(segment) | values | {"deferred": deferred, "rows": rows}))
+        values |= {"deferred": deferred, "rows": rows}
+        segments.append(Segment(**vars(segment) | values))
     return segments
 
 # %% ../../../nbs/planning/costs/interpolation.ipynb #b4ad53eb
