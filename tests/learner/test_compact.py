@@ -88,13 +88,15 @@ def test_resuming_on_another_map_and_offloading_change_no_bit(opt_func):
         callback = {"micro_batches": 2} | options
         return compact(model, batches(model), devices, opt_func=opt_func, lr=1e-4, callback=callback)
 
-    unbroken, resumed = make(0, 2), make(1, 1, offload_optimizer=True)
+    unbroken = make(0, 2)
     unbroken.fit(1)
     unbroken.save("half")
     unbroken.fit(1)
+    expected = weights(unbroken.model.hf_model)
+    resumed = make(1, 1, offload_optimizer=True)
     resumed.load("half").fit(1)
     assert all(tensor.is_cpu for tensor in state_tensors(resumed.opt))
-    assert_same(weights(resumed.model.hf_model), weights(unbroken.model.hf_model), rtol=0, atol=0)
+    assert_same(weights(resumed.model.hf_model), expected, rtol=0, atol=0)
 
 
 def test_weights_that_are_loaded_alone_keep_no_remainders():

@@ -172,8 +172,8 @@ class World:
 
 def serve(kind, traces, client):
     warnings.simplefilter("ignore", FutureWarning)
+    sys.path.insert(0, str(Path("tools").resolve()))
     if kind == "vgpu":
-        sys.path.insert(0, "tools")
         import_module("devices").virtual_devices()
         import_module("vgpu.distributed")
     for name in PRELOADED:
