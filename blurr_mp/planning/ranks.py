@@ -86,7 +86,7 @@ class RanksSearch(Search):
         super().__init__(costs, hardware, choices)
         self.limits = limits or limits_of(costs.core, self.structure, why_not_slice(costs.core, self.structure))
         self.room = min(hardware.room)
-        self._costs_by_tp = {1: costs}
+        self._costs_by_tp = {1: self.costs}
 
     def best_with(self, offload: bool) -> Plan:
         best = None

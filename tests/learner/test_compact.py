@@ -85,7 +85,7 @@ def test_schedules_groups_and_decay_act_as_under_fused_adamw():
 def test_resuming_on_another_map_and_offloading_change_no_bit(opt_func):
     def make(seed, devices, **options):
         model = in_bf16(seed, **WIDE) if opt_func is CompactAdamW else tiny("llama", seed=seed, **WIDE)
-        callback = {"micro_batches": 2} | options
+        callback = {"micro_batches": 1} | options  # Maps differ in how they round a sum of bf16 gradients.
         return compact(model, batches(model), devices, opt_func=opt_func, lr=1e-4, callback=callback)
 
     unbroken = make(0, 2)

@@ -40,7 +40,8 @@ def fit_within(mib, model, data, layout):
     finally:
         vgpu.set_capacity(vgpu.DEFAULT_CAPACITY, device)
     plan = learn.model_parallel.plan
-    assert plan.peak_bytes[device] == pytest.approx(torch.accelerator.max_memory_allocated(device) - held, rel=0.05)
+    peak = torch.accelerator.max_memory_allocated(device) - held
+    assert plan.peak_bytes[device] == pytest.approx(peak, rel=0.05), str(plan)
     return plan
 
 
@@ -69,9 +70,9 @@ def test_a_model_too_large_for_its_ranks_offloads_some_blocks(layout, mib):
 
 @layouts({"dp": 2, "shard": False})
 def test_a_row_that_is_too_long_for_a_rank(layout):
-    model = tiny("llama", num_hidden_layers=8, intermediate_size=256, max_position_embeddings=1024)
-    plan = fit_within(6.0, model, [batch(model, (1024, 1024))], layout).to_dict()
-    assert plan["offloaded_inputs"] or plan["mlp_tokens"]
+    model = tiny("llama", num_hidden_layers=8, hidden_size=64, intermediate_size=256, max_position_embeddings=1024)
+    plan = fit_within(8.8, model, [batch(model, (1024, 1024))] * 2, layout).to_dict()
+    assert plan["offloaded_inputs"] and plan["mlp_tokens"]
 
 
 @layouts(SHARD, TP)
