@@ -25,7 +25,7 @@ def gradients_of(steps):
 @pytest.mark.parametrize("steps_in", [False, True])
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_batches_count_by_their_targets(family, steps_in):
-    model = tiny(family)
+    model = tiny(family, seed=1)  # With 0, an input of T5's ReLU is 3e-9, and rounding decides its gradient.
     data, large = windows(model)
     expected, _ = plain_run(model, large)
     first_loss = plain_loss(model, *data[0]).item()

@@ -75,18 +75,16 @@ def test_plan_training_asks_this_machine_and_says_what_it_assumes_of_others():
 
 
 def free_host_memory(monkeypatch, n_bytes):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=n_bytes))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=n_bytes, total=n_bytes))
 
 
-@pytest.mark.parametrize(
-    ("offload", "remedy"), [("auto", "It would with: the optimizer's state offloaded"), (True, "at 'auto'")]
-)
+@pytest.mark.parametrize(("offload", "remedy"), [("auto", "devices of"), (True, "LoRA")])
 def test_offloading_is_refused_where_the_host_has_no_room(monkeypatch, offload, remedy):
     job = replace(small_accuracy.JOBS["llama, tight, offloaded"], rows=1, length=8)
     model = job.build()
     state = 2 * 4 * model.num_parameters()
     free_host_memory(monkeypatch, MIB)
-    with pytest.raises(torch.OutOfMemoryError, match=f"needs {state / MIB:.1f} MiB of host memory, where 1.0") as error:
+    with pytest.raises(torch.OutOfMemoryError, match=f"{state / MIB:.1f} MiB of host memory, where 1.0") as error:
         train(model, job.batch(), job.capacities, ModelParallelCallback(offload_optimizer=offload))
     assert remedy in str(error.value)
 

@@ -63,7 +63,7 @@ def test_the_ranks_of_a_machine_share_its_host_memory(layout):
     state = 2 * 4 * model.num_parameters()
     learn = spread(model, [batch(model)], layout | {"offload_optimizer": True}, opt_func=FusedAdamW)
     with (
-        mock.patch.object(psutil, "virtual_memory", lambda: SimpleNamespace(available=0.9 * state)),
+        mock.patch.object(psutil, "virtual_memory", lambda: SimpleNamespace(available=state, total=state)),
         pytest.raises(torch.OutOfMemoryError, match="of host memory for each rank"),
     ):
         learn.fit(1)
