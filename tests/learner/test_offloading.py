@@ -86,7 +86,7 @@ def test_a_loss_on_the_whole_batch_with_a_tied_head():
 @pytest.mark.parametrize(("count", "mib"), [(1, 6), (2, 3.6), (1, 1.9)])
 def test_a_model_too_large_for_its_devices_offloads_no_more_than_it_must(count, mib):
     model, devices = adapted(**WIDE), use_devices(count)
-    data, before = batches(model), allocated()
+    data, before = [*[batch(model, [14] * 6)] * 2, batch(model, (14, 9, 5), seed=1)], allocated()
     leave_room(int(mib * MIB), range(count))
     with pytest.warns(UserWarning, match="frozen weights of . blocks are offloaded"):
         learn = assert_trains_like_plain(model, data, device_map=devices, callback={"verify": True}, valid=[])
@@ -200,14 +200,14 @@ def test_a_bad_host_memory_is_refused(value):
         plan_training(tiny("gpt2"), "1GiB", batch_size=2, seq_len=8, host_memory=value)
 
 
-@pytest.mark.parametrize(("mib", "in_pieces"), [(6.4, False), (4.9, True)])
-def test_a_row_that_is_too_long_for_the_device(mib, in_pieces):
+@pytest.mark.parametrize(("mib", "inputs_wait"), [(5.8, False), (4.7, True)])
+def test_a_row_that_is_too_long_for_the_device(mib, inputs_wait):
     model, devices = tiny("llama", num_hidden_layers=8, **LONG), use_devices(1)
-    data, before = [batch(model, (1024,))], allocated()
+    data, before = [batch(model, (1024,))] * 2, allocated()
     leave_room(int(mib * MIB), [0])
     learn = assert_trains_like_plain(model, data, loss=plain_loss, device_map=devices, valid=[])
     plan = learn.model_parallel.plan.to_dict()
-    assert plan["offloaded_inputs"] and bool(plan["mlp_tokens"]) == in_pieces and plan["host_bytes"]
+    assert plan["mlp_tokens"] and bool(plan["offloaded_inputs"]) == bool(plan["host_bytes"]) == inputs_wait
     assert_within_plan(learn, before)
 
 
