@@ -61,7 +61,7 @@ def one_device():
 
 def with_lora(base, **options):
     task = {"task_type": "SEQ_CLS"} if "Classification" in type(base).__name__ else {}
-    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, **task, **options)
+    config = peft.LoraConfig(r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False, **task, **options)
     torch.manual_seed(0)
     return peft.get_peft_model(base, config)
 

@@ -232,16 +232,16 @@ def test_a_backward_pass_after_the_step_recomputes_with_fused_layers(checkpointi
 def test_it_launches_fewer_kernels_and_keeps_less():
     model = adapted.with_lora(zoo.tiny("llama", num_hidden_layers=2).bfloat16()).get_base_model()
     blocks, ids = read_structure(model).blocks, torch.ones(4, 64, dtype=torch.long, device="vgpu:0")
-    runs = []
+    kernels, added = {}, {}
     for fuses in (False, True):
         placed = copy.deepcopy(model).to("vgpu:0")
+        held = vgpu.memory_allocated(0)
         with vgpu.measure() as run, transformed(placed, blocks, StepSetup(fuses_layers=fuses)):
             with torch.autocast("vgpu", torch.bfloat16):
                 output = placed.model(ids, use_cache=False).last_hidden_state
             output.sum().backward()
-        runs.append(run)
-    plain, fused = runs
-    assert fused.kernels[0] < 0.7 * plain.kernels[0] and fused.peak_bytes[0] < 0.75 * plain.peak_bytes[0]
+        kernels[fuses], added[fuses] = run.kernels[0], run.peak_bytes[0] - held
+    assert kernels[True] < 0.7 * kernels[False] and added[True] < 0.75 * added[False]
 
 
 def test_verify_turns_off_a_fusion_that_is_wrong(monkeypatch):

@@ -34,6 +34,11 @@ def trained(model, data, **callback):
     return learn
 
 
+def bits(model):
+    """Packed values that are stored as floats may read as NaN."""
+    return {name: tensor.reshape(-1).view(torch.uint8) for name, tensor in on_host(model).items()}
+
+
 def homes(model):
     return {str(part.device) for part in frozen_parts(model)}
 
@@ -54,7 +59,7 @@ def homes(model):
 def test_loading_gives_the_bits_of_from_pretrained(family, kind, stored, options):
     folder = saved(family, dtype=stored)
     model, plain = ours(folder, kind, **options), theirs(folder, kind, dtype=options.get("dtype"))
-    assert_same(on_host(model), on_host(plain), 0, 0)
+    assert_same(bits(model), bits(plain), 0, 0)
     assert [type(module) for module in model.modules()] == [type(module) for module in plain.modules()]
     assert model.config.to_diff_dict() == plain.config.to_diff_dict()
     assert model.is_quantized and type(model.hf_quantizer) is type(plain.hf_quantizer)
@@ -103,9 +108,9 @@ def test_a_pending_weight_is_quantized_when_it_is_needed(kind):
     ("family", "labels", "kind", "options"),
     [
         ("llama", None, "nf4", {"micro_batches": 3}),
-        ("gpt2", None, "fp4", {"micro_batches": 3, "checkpointing": True}),
+        ("gpt2", 3, "fp4", {"micro_batches": 3, "checkpointing": True}),
         ("t5", None, "nf4", {"micro_batches": 2}),
-        ("bert", 3, "int8", {"micro_batches": 2, "checkpointing": True}),
+        ("bert", None, "int8", {"micro_batches": 2, "checkpointing": True}),
         ("llama", None, "int8_outliers", {}),
         ("llama", None, "nf4", {"offload_weights": True}),
     ],
@@ -172,8 +177,8 @@ def test_dpo_takes_the_quantized_base_for_its_reference():
     dls = chat_loaders(PAIRS, task="preference")
     dls.train = dls.train.new(dls.train.dataset)
     data, reference = batches_in_order(dls), theirs(folder, "nf4")
-    expected = plain_steps(with_lora(theirs(folder, "nf4"), lora_alpha=1), data, plain_dpo_loss(reference))
-    learn = quiet_learner(dls, with_lora(ours(folder, "nf4"), lora_alpha=1), cbs=[Record], opt_func=SGD)
+    expected = plain_steps(with_lora(theirs(folder, "nf4")), data, plain_dpo_loss(reference))
+    learn = quiet_learner(dls, with_lora(ours(folder, "nf4")), cbs=[Record], opt_func=SGD)
     learn.fit(1, 0.1)
     assert_same_steps(learn.record.steps, expected, 1e-3)
 

@@ -32,7 +32,7 @@ from ..learner.checkpoints import on_main_process
 from ..learner.files import replacing
 from ..learner.precision import DRIVER
 from ..learner.pretrained import rehearse_saving
-from ..model.devices import format_bytes
+from ..model.byte_units import format_bytes
 from ..planning.report import spans
 
 # %% auto #0

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..model.devices import format_bytes
+from ..model.byte_units import format_bytes
 
 # %% auto #0
 __all__ = []

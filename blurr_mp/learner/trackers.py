@@ -21,7 +21,7 @@ from .checkpoint_format import read_checkpoint
 from .checkpoints import checkpoint_path, copies_on_disk, left_out, on_main_process, trained_bytes
 from .fastai_internals import first_epoch
 from .files import check_can_save, free_bytes
-from ..model.devices import format_bytes
+from ..model.byte_units import format_bytes
 
 # %% auto #0
 __all__ = []

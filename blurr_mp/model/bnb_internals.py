@@ -185,7 +185,7 @@ def has_values(weight: Tensor) -> bool:
 
 
 def _quantize_in_place(layer: Any, *_: object) -> None:
-    if _SOURCE in vars(layer):
+    if vars(layer).get(_SOURCE) is not None:  # A copy without data has the hooks too.
         note_layers(layer)
         _fill(layer.weight, layer.weight.device)
         del vars(layer)[_SOURCE]  # The hooks stay, because PyTorch is going through them.

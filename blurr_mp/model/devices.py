@@ -109,27 +109,6 @@ def room_on(device: torch.device, ours: Iterable[torch.Tensor] = ()) -> int:
     cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
     return free + cached + taken
 
-
-_BINARY_UNITS = {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
-_DECIMAL_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
-BYTE_UNITS = _BINARY_UNITS | _DECIMAL_UNITS
-
-
-def read_bytes(size: object) -> int | None:
-    """The bytes that a number or a text such as "256GiB" stands for. None if it is neither."""
-    if isinstance(size, str) and (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*", size.lower())):
-        return int(float(match[1]) * BYTE_UNITS[match[2]]) if match[2] in BYTE_UNITS else None
-    is_amount = isinstance(size, int | float) and not isinstance(size, bool) and 0 <= size < 2**62
-    return int(size) if is_amount else None  # type: ignore[call-overload]
-
-
-def format_bytes(n_bytes: float) -> str:
-    """A size in the largest binary unit that it fills, from KiB to TiB."""
-    for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20)):
-        if n_bytes >= 2**power:
-            return f"{n_bytes / 2**power:.1f} {unit}"
-    return f"{n_bytes / 2**10:.1f} KiB"
-
 # %% ../../nbs/model/devices.ipynb #fb89e2f6
 def _links(devices: list[torch.device]) -> list[tuple[torch.device, torch.device]]:
     """Each source and target among neighbours, where the last device is the first one's neighbour."""

@@ -169,7 +169,7 @@ class Window:
             copy.names, copy.homes = [], []
 
 # %% ../../nbs/model/fetching.ipynb #f2248932
-_ATTRIBUTE = "_blurr_mp_window"
+_ATTRIBUTE = "blurr_mp_window"
 
 
 def window_of(block: nn.Module) -> Window | None:

@@ -19,8 +19,9 @@ from transformers import PreTrainedModel
 from ..errors import WeightsDoNotFit
 from .accelerate_internals import is_dispatched, remove_dispatch
 from .bnb_internals import note_layers, source_of
+from .byte_units import format_bytes
 from .carrying import Arguments, carry_arguments
-from .devices import CPU, check_links, format_bytes, room_on
+from .devices import CPU, check_links, room_on
 from .fetching import computing_device, start_waiting, stop_waiting, window_of
 from .maps import Placement, from_modules
 from .state import state_of, update_state

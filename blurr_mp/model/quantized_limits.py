@@ -21,7 +21,7 @@ from blurr_mp.model.bnb_internals import (
     outlier_threshold,
     trains_fp16_weights,
 )
-from .devices import format_bytes
+from .byte_units import format_bytes
 from .weights import can_train, weight_bytes
 
 # %% auto #0

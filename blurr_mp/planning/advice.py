@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..model.bnb_internals import bnb_layers
-from ..model.devices import format_bytes
+from ..model.byte_units import format_bytes
 from ..model.dry_run import twin
 from ..model.quantized import quantization_config, quantized_twin
 from .costs.job_costs import Costs

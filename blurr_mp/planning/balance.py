@@ -11,7 +11,7 @@ from operator import sub
 from typing import Any, NamedTuple
 
 from ..errors import WeightsDoNotFit
-from ..model.devices import format_bytes
+from ..model.byte_units import format_bytes
 from ..model.hf_internals import max_positions
 from ..model.maps import unit_stages
 from ..model.placing import SMALLER_WEIGHTS

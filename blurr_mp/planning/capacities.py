@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from ..model.devices import BYTE_UNITS
+from ..model.byte_units import BYTE_UNITS
 from .options import is_count
 
 # %% auto #0

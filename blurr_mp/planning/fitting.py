@@ -14,7 +14,7 @@ from math import ceil
 from typing import Any, Self
 
 from ..errors import JobDoesNotFit
-from ..model.devices import format_bytes
+from ..model.byte_units import format_bytes
 from ..model.quantized_limits import notes_on_quantization
 from .choices import Choices
 from .costs.host_use import HostBytes

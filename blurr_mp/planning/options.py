@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from ..model.devices import read_bytes
+from ..model.byte_units import read_bytes
 from .layout import Layout
 from .speeds import RATE_NAMES, are_rates, read_speeds
 

@@ -11,7 +11,7 @@ from html import escape
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from ..model.devices import format_bytes
+from ..model.byte_units import format_bytes
 from ..model.weights import value_count
 from .costs.job_costs import Costs
 from .costs.memory import Usage

@@ -145,6 +145,8 @@ def change_for(advice):
         return {"batch_size": int(found[1])}
     if advice.startswith("LoRA"):
         return {"lora_rank": 8, "precision": "bf16" if "bf16" in advice else "fp32"}
+    if advice.startswith("CompactAdamW"):
+        return {"optimizer": "compact_adamw", "precision": "bf16"}
     name, value = advice.split("=")
     return {name: {"True": True, "'auto'": "auto"}[value]}
 
@@ -154,7 +156,7 @@ def change_for(advice):
     [
         ("1.5GiB", {}, ["offload_optimizer=True", "devices of", "LoRA"]),
         (
-            "6GiB",
+            "4GiB",
             {"micro_batches": 1, "checkpointing": False},
             ["micro_batches=", "checkpointing=", "rows of", "batch"],
         ),

@@ -14,7 +14,7 @@ from bases import adapted, load_base, logits, quantizing, save_base  # noqa: E40
 
 def save_in_turn(turns):
     """Each layout takes over from the one before, and the first from one process."""
-    data = batches(load_base())[2:]
+    data = batches(load_base())[:1]
     for seed, layout in enumerate(turns):
         learn = spread(adapted(load_base(), seed + 1), data, layout)
         learn.load("small", with_opt=False).fit(1)
@@ -27,7 +27,7 @@ def save_in_turn(turns):
 
 def test_a_checkpoint_without_its_base_goes_from_layout_to_layout(pool):
     model, turns = adapted(load_base(folder=save_base())), [SHARD, PP, TP]
-    data = batches(model)[2:]
+    data = batches(model)[:1]
     _, trained = plain_run(model, data * len(turns))
     learn = learner(model, data, ["cpu"])
     learn.save("small", with_base=False)

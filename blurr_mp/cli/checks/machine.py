@@ -18,7 +18,8 @@ from torch.utils import collect_env
 
 from ... import __version__
 from .findings import without_private
-from ...model.devices import CPU, format_bytes
+from ...model.byte_units import format_bytes
+from ...model.devices import CPU
 
 # %% auto #0
 __all__ = []

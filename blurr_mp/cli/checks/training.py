@@ -25,7 +25,7 @@ from .findings import REPORT_IT, Finding
 from ...engines.processes import Processes
 from ...learner.callback import ModelParallelCallback
 from ...learner.optimizer import FusedAdamW
-from ...model.devices import format_bytes
+from ...model.byte_units import format_bytes
 from ...objectives.lm_loss import LMLoss
 from ...step.precision import rounds_fp32_products
 

@@ -17,8 +17,9 @@ from ..interface import REMEDIES, Engine, PlainPath, Request, Result
 from .parallelize import split_model
 from .pipeline import LOSS, MicroBatchRun, Route, carry_out
 from ..untouched import keeping_device_generators
+from ...model.byte_units import format_bytes
 from ...model.carrying import meeting_if_needed
-from ...model.devices import format_bytes, room_on
+from ...model.devices import room_on
 from ...model.maps import Placement
 from ...model.placing import current_placement, device_of, place
 from ...model.state import state_of
