@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from ..interface import REMEDIES, Engine, PlainPath, Request, Result
+from .legs import in_legs, legs_needed
 from .parallelize import split_model
-from .pipeline import LOSS, MicroBatchRun, Route, carry_out
+from .pipeline import LOSS, Call, MicroBatchRun, Route, carry_out
 from ..untouched import keeping_device_generators
 from ...model.byte_units import format_bytes
 from ...model.carrying import meeting_if_needed
@@ -76,8 +77,12 @@ class _PlacedEngine(Engine):
         unsplit = Placement((device_of(self.core),), {unit.name: 0 for unit in units})
         self.placement = current_placement(self.core, self.structure) or unsplit
         self.map_is_fixed = state_of(self.core).map_is_fixed
-        calls = [(self.core.get_submodule(unit.name), self.placement.device_of(unit.name)) for unit in units]
-        self.route = Route.through([*calls, (LOSS, self.loss_device)])
+        self.calls = [
+            Call(self.core.get_submodule(unit.name), self.placement.device_of(unit.name), unit.block is not None)
+            for unit in units
+        ]
+        self.calls.append(Call(LOSS, self.loss_device))
+        self.route = Route.through(self.calls)
         self._schedules: dict[tuple[int, SchedulePolicy | None], list[Action]] = {}
 
     def refresh(self) -> None:
@@ -196,6 +201,11 @@ class OneProcessEngine(_PlacedEngine):
             self._schedules[count, policy] = make(planned + unplanned[len(planned) :], count, self.speeds)
         return self._schedules[count, policy]
 
+    def _route_in_legs(self, n_micro_batches: int, has_backward: bool) -> Route:
+        if n_micro_batches == 1 or len(self.devices) == 1 or not self.is_accelerated:
+            return self.route
+        return Route.through(self.calls, [legs_needed(segment, has_backward) for segment in self._execution.segments])
+
     def _cuts_and_defers(self) -> tuple[bool, bool]:
         may_add_parts = self.overhead is not None or (self.admission is not None and self.admission.most_parts is None)
         cuts = self.may_cut and (self._micro_batch_count() > 1 or may_add_parts)
@@ -226,7 +236,7 @@ class OneProcessEngine(_PlacedEngine):
             inputs_on_host=self.inputs_on_host,
         )
 
-    def _start(self, caller: Caller, micro_batch: Batch, scoring: Scoring, head: Head) -> MicroBatchRun:
+    def _start(self, route: Route, caller: Caller, micro_batch: Batch, scoring: Scoring, head: Head) -> MicroBatchRun:
         arguments = caller.send(micro_batch, self.devices[0])
         staged = scoring.stage(micro_batch, self.loss_device)
 
@@ -235,7 +245,7 @@ class OneProcessEngine(_PlacedEngine):
             return caller(micro_batch, arguments)
 
         return MicroBatchRun(
-            self.route,
+            route,
             forward=forward,
             finish=lambda output: scoring.finish(micro_batch, output, staged, head),
             detaches=scoring.has_backward,
@@ -244,12 +254,13 @@ class OneProcessEngine(_PlacedEngine):
     def _pass(self, micro_batches: list[Batch], scoring: Scoring, router_loss: RouterLoss | None) -> list[Outcome]:
         deferred = {device: DeferredGradients() for device in self.devices}
         setup, caller = self._setup(scoring, deferred), Caller(self.hf_model, self.shortcuts, router_loss)
+        route = self._route_in_legs(len(micro_batches), scoring.has_backward)
         runs: list[MicroBatchRun] = []
 
         def run_all() -> None:
-            runs[:] = [self._start(caller, micro_batch, scoring, setup.head) for micro_batch in micro_batches]
+            runs[:] = [self._start(route, caller, micro_batch, scoring, setup.head) for micro_batch in micro_batches]
             with transformed(self.core, self.structure.blocks, setup), caller.watching(self.structure.blocks):
-                carry_out(self._schedule(micro_batches, scoring.has_backward), runs, deferred)
+                carry_out(in_legs(self._schedule(micro_batches, scoring.has_backward), route.legs_of), runs, deferred)
 
         # Until a micro-batch has reached the loss, nothing has been added to any gradient.
         with self.fetching_ahead():

@@ -9,12 +9,13 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from itertools import groupby
-from typing import Any, NamedTuple
+from itertools import chain, groupby, repeat
+from typing import Any, NamedTuple, cast
 
 import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ...model.carrying import carry_arguments
@@ -32,20 +33,35 @@ __all__ = []
 LOSS = "loss"  # Stands for the loss among the units of the last segment.
 
 
+class Call(NamedTuple):
+    """Of a unit, or of the loss."""
+
+    module: Hashable
+    device: torch.device
+    is_block: bool = False
+
+
 class Route(NamedTuple):
     """The segments that every micro-batch passes."""
 
     devices: list[torch.device]  # Of each segment
     segments_of: dict[Hashable, list[int]]  # For each unit's module, the segments that call it
+    legs_of: list[range]  # For each run of calls on one device, the segments that it is cut into
 
     @classmethod
-    def through(cls, calls: Sequence[tuple[Hashable, torch.device]]) -> Route:
-        """From each call's module and device, in order."""
-        route = cls([], {})
-        for device, run in groupby(calls, key=lambda call: call[1]):
-            for module, _ in run:
-                route.segments_of.setdefault(module, []).append(len(route.devices))
-            route.devices.append(device)
+    def through(cls, calls: Sequence[Call], legs: Sequence[int] = ()) -> Route:
+        """`legs` tells how many each run of calls on one device should have. Each gets at least a block."""
+        route = cls([], {}, [])
+        runs = [list(run) for _, run in groupby(calls, key=lambda call: call.device)]
+        for run, wanted in zip(runs, chain(legs, repeat(1)), strict=False):
+            n_blocks = max(sum(call.is_block for call in run), 1)
+            first, count, blocks_begun = len(route.devices), min(wanted, n_blocks), 0
+            for call in run:
+                blocks_begun += call.is_block
+                leg = first + max(blocks_begun - 1, 0) * count // n_blocks
+                route.segments_of.setdefault(call.module, []).append(leg)
+            route.devices.extend([run[0].device] * count)
+            route.legs_of.append(range(first, first + count))
         return route
 
 # %% ../../../nbs/engines/one_process/pipeline.ipynb #25de411e
@@ -58,6 +74,21 @@ class _Crossing(NamedTuple):
     owner: int  # The segment whose graph `source` belongs to
 
 
+class _Handover(torch.autograd.Function):
+    """Begins a graph with `values`, and gives their gradient to `receive`. `anchor` only makes autograd record it."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, values: Tensor, receive: Callable[[Tensor], None]) -> Tensor:
+        ctx.receive = receive
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None, None]:
+        ctx.receive(*gradients)
+        del ctx.receive  # It refers to the graph before, and to all the roots that are still to come.
+        return None, None, None
+
+
 class _Graphs:
     """One micro-batch's autograd graphs, one for each segment."""
 
@@ -67,7 +98,7 @@ class _Graphs:
         self._copies = WeakTensorKeyDictionary()  # A tensor's latest copy, with that copy's segment
         self._leaves = WeakTensorKeyDictionary()  # The segment of each detached copy
         self._crossings: dict[int, list[_Crossing]] = defaultdict(list)  # Into each segment
-        self._roots: dict[int, list[tuple[Tensor, Tensor | None]]] = defaultdict(list)
+        self._roots: dict[int, list[tuple[Tensor | GradientEdge, Tensor | None]]] = defaultdict(list)
 
     def begin_segment(self) -> None:
         self._first_nodes.append(next_node_number())
@@ -97,9 +128,7 @@ class _Graphs:
         source, owner = self._copies.get(tensor) or (tensor, self._owner(tensor))
         device = self.devices[segment]
         if self.detaches and source.requires_grad and owner is not None and owner != segment:
-            copy = source.detach().to(device).requires_grad_()
-            self._crossings[segment].append(_Crossing(source, copy, owner))
-            self._leaves[copy] = segment
+            copy = self._cut(source, owner, segment)
         elif source.device == device:
             return source
         else:
@@ -108,7 +137,18 @@ class _Graphs:
             self._copies[tensor] = copy, segment
         return copy
 
-    def add_root(self, segment: int, root: Tensor, grad: Tensor | None = None) -> None:
+    def _cut(self, source: Tensor, owner: int, segment: int) -> Tensor:
+        """`source` as the beginning of a graph of `segment`."""
+        device, copy = self.devices[segment], source.detach()
+        if source.device == device and all(between == device for between in self.devices[owner:segment]):
+            receive = partial(self.add_root, owner, get_gradient_edge(source))
+            return cast(Tensor, _Handover.apply(torch.empty(0, device="cpu", requires_grad=True), copy, receive))
+        copy = copy.to(device).requires_grad_()
+        self._crossings[segment].append(_Crossing(source, copy, owner))
+        self._leaves[copy] = segment
+        return copy
+
+    def add_root(self, segment: int, root: Tensor | GradientEdge, grad: Tensor | None = None) -> None:
         self._roots[segment].append((root, grad))
 
     def backward(self, segment: int) -> None:

@@ -13,6 +13,7 @@ from math import ceil
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from ...model.units import Sizes
 from .job_costs import Costs
@@ -23,6 +24,9 @@ from ..workload import Shape
 __all__ = []
 
 # %% ../../../nbs/planning/costs/interpolation.ipynb #7ef74f0e
+_REMEMBERED = 4096  # Shapes. A run of days meets ever more of them.
+
+
 def _scored_tokens(sizes: Sizes) -> int:
     return sizes.rows * (sizes.target_length or sizes.length)
 
@@ -63,7 +67,7 @@ class Anchors:
                 _resized(self.base, rows=2, target_length=1 / 2),
                 _resized(self.base, rows=2, length=1 / 2, target_length=1 / 2),
             ]
-        self._weights: dict[Shape, dict[Shape, float]] = {}
+        self._weights: LRUCache[Shape, dict[Shape, float]] = LRUCache(_REMEMBERED)
 
     def weights(self, shape: Shape) -> dict[Shape, float]:
         """For each anchor that `shape` is made of. They add up to 1."""
@@ -131,7 +135,7 @@ class ShapeCosts:
         self.anchors, self.skips_padding = anchors, skips_padding
         self._trace = trace
         self._traced: dict[Shape, tuple[list[Segment], np.ndarray]] = {}
-        self._known: dict[Shape, list[Segment]] = {}
+        self._known: LRUCache[Shape, list[Segment]] = LRUCache(_REMEMBERED)
 
     def _at(self, anchor: Shape) -> tuple[list[Segment], np.ndarray]:
         if anchor not in self._traced:
