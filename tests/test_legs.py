@@ -28,7 +28,7 @@ def test_the_result_is_plain_pytorchs(short_legs, family, checkpointing):
 
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_a_map_that_returns_to_its_first_device(short_legs, family):
-    model, (first, second) = tiny(family, **{"gpt2": {"n_layer": 6}, "t5": {"num_layers": 4}}[family]), use_devices(2)
+    model, (first, second) = tiny(family, **{"gpt2": {"num_hidden_layers": 6}, "t5": {"num_layers": 4}}[family]), use_devices(2)
     n_blocks = 6 if family == "gpt2" else 4 + model.config.num_decoder_layers
     device_map = {first: [0, 1, *range(4, n_blocks)], second: [2, 3]}
     assert_trains_like_plain(model, batches(model), device_map=device_map, callback={"micro_batches": 3})

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import cache
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
+from fastcore.basics import groupby
 from torch import Tensor
 
 from .fused_adamw import FusedAdamW, Operands, Settings, fused_update
@@ -88,6 +90,12 @@ def _update(param: Tensor, gradient: Tensor, state: Mapping[str, Any], settings:
         _update_part(part, settings, state["step"])
 
 # %% ../../nbs/learner/compact_adamw.ipynb #c0c24ec2
+def _in_turns(params: Iterable[Tensor]) -> list[Tensor]:
+    """Each device's largest go first, so that a lack of memory shows early."""
+    by_device = groupby(sorted(params, key=Tensor.numel, reverse=True), "device")
+    return [param for turn in zip_longest(*by_device.values()) for param in turn if param is not None]
+
+# %% ../../nbs/learner/compact_adamw.ipynb #99a1858a
 class CompactAdamW(FusedAdamW):
     """An `opt_func` like `FusedAdamW` that trains bf16 weights as they are, in at most 8.2 bytes a parameter.
 
@@ -110,8 +118,7 @@ class CompactAdamW(FusedAdamW):
     def step(self, closure: None = None) -> None:
         """Update every parameter that has a gradient."""
         settings = self._prepare_step()
-        # The largest go first, so that a lack of memory shows early. That also gives all devices work from the start.
-        for param in sorted(settings, key=Tensor.numel, reverse=True):
+        for param in _in_turns(settings):
             assert param.grad is not None
             _update(param, param.grad, self.state[param], settings[param])
             self.state[param]["step"] += 1
