@@ -129,7 +129,7 @@ def test_lora_trains_like_plain_peft(family, labels, kind, options):
 def test_mixed_precision_leaves_the_base_as_it_is(kind, half):
     folder = saved("llama", dtype=half)
     model = with_lora(ours(folder, kind, device_map="auto"))
-    data, base = batches(model)[:1], {k: v.clone() for k, v in on_host(model).items() if "lora" not in k}
+    data, base = batches(model)[:1], {k: v.clone() for k, v in bits(model).items() if "lora" not in k}
     expected = plain_steps(with_lora(theirs(folder, kind)), data, autocast=half)
     learn = learner(model, data, cbs=[Record], callback=VERIFIED)
     learn = learn.to_bf16() if half == torch.bfloat16 else learn.to_fp16(init_scale=1)
@@ -137,7 +137,7 @@ def test_mixed_precision_leaves_the_base_as_it_is(kind, half):
     learn.unfreeze()
     learn.fit(1)
     assert_same_steps(learn.record.steps, expected, 0.04)
-    assert_same({name: on_host(model)[name] for name in base}, base, 0, 0)
+    assert_same({name: bits(model)[name] for name in base}, base, 0, 0)
 
 
 @pytest.mark.parametrize(("kind", "way"), [("int8", "dispatched"), ("nf4", "prepared"), ("fp4", "cpu")])

@@ -39,9 +39,12 @@ def mutates(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 
 
+GROUPED_PRODUCT = "_grouped_mm"
+
+
 def is_grouped_product(op: Any) -> bool:
     """Whether a dispatched operation multiplies each group of rows by a matrix of its own, as experts do."""
-    return op is torch.ops.aten._grouped_mm.default
+    return op is getattr(torch.ops.aten, GROUPED_PRODUCT).default
 
 
 def is_conversion(op: Any) -> bool:

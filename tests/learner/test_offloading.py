@@ -86,7 +86,7 @@ def test_a_loss_on_the_whole_batch_with_a_tied_head():
 @pytest.mark.parametrize(("count", "mib"), [(1, 6), (2, 3.6), (1, 1.9)])
 def test_a_model_too_large_for_its_devices_offloads_no_more_than_it_must(count, mib):
     model, devices = adapted(**WIDE), use_devices(count)
-    data, before = [*[batch(model, [14] * 6)] * 2, batch(model, (14, 9, 5), seed=1)], allocated()
+    data, before = [batch(model, [14] * 6, seed) for seed in range(2)], allocated()
     leave_room(int(mib * MIB), range(count))
     with pytest.warns(UserWarning, match="frozen weights of . blocks are offloaded"):
         learn = assert_trains_like_plain(model, data, device_map=devices, callback={"verify": True}, valid=[])

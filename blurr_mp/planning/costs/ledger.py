@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...model.attention import AttentionCall
-from ...model.torch_internals import TorchDispatchMode, launches_no_kernel, tensors_in
+from ...model.torch_internals import GROUPED_PRODUCT, TorchDispatchMode, launches_no_kernel, tensors_in
 from ...model.weights import allocated as allocated
 from ..speeds import Speeds
 
@@ -80,14 +80,8 @@ class UnitCost:
         return replace(self, output_saved=saved, saved=self.saved + (self.output if saved else -self.output))
 
 # %% ../../../nbs/planning/costs/ledger.ipynb #d24fbf38
-_LEFT_FACTOR = {
-    "mm": 0,
-    "bmm": 0,
-    "_grouped_mm": 0,
-    "addmm": 1,
-    "addmm_": 1,
-    "baddbmm": 1,
-}  # Its position among the arguments
+# Its position among the arguments
+_LEFT_FACTOR = {"mm": 0, "bmm": 0, GROUPED_PRODUCT: 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "scatter_add_", "nll_loss_forward"}
 
 
