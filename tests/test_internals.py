@@ -33,7 +33,8 @@ LEARNER = {
 }
 
 
-NOT_FOREIGN = {"_replace", "_blurr_mp", "_parallelized", "_model_parallel_driver"}  # A NamedTuple's, and our keys
+# A NamedTuple's, and our keys
+NOT_FOREIGN = {"_replace", "_asdict", "_blurr_mp", "_parallelized", "_model_parallel_driver"}
 
 
 def node():
