@@ -47,6 +47,7 @@ from zoo import batch, batches, tiny
 
 from blurr_mp.all import CompactAdamW, FusedAdamW, ModelParallelCallback, deparallelize
 from blurr_mp.cli.main import main
+from blurr_mp.engines.one_process import legs
 from blurr_mp.learner.optimizer import state_tensors
 
 pytestmark = pytest.mark.gpu
@@ -74,6 +75,13 @@ def test_a_pipeline_trains_like_plain_pytorch(family, labels, device_map):
     learn = assert_trains_like_plain(model, batches(model), device_map=device_map, callback=PIPELINED)
     assert learn.model_parallel.plan.micro_batches == 3
     assert devices_of(model) == set(device_map)
+
+
+@pytest.mark.parametrize(("family", "order"), [("llama", "gpu_first"), ("t5", "cpu_first")])
+def test_passes_that_are_issued_in_legs(family, order, monkeypatch):
+    monkeypatch.setattr(legs, "_MOST_LAUNCHES", 1)
+    model = tiny(family)
+    assert_trains_like_plain(model, batches(model), device_map=MAPS[order], callback=PIPELINED)
 
 
 @on_every_map

@@ -134,9 +134,9 @@ class CompactAdamW(FusedAdamW):
         state = self.state.setdefault(param, {})
         if "step" not in state or state["root"].shape != param.shape:
             state.pop("remainder", None)
-            for key in ("ratio", "root"):
-                state[key] = torch.zeros_like(param, dtype=torch.uint8)
-                state[f"{key}_scales"] = zero_scales(local_part(param).numel(), param.device)
+            for codes, scales in (("ratio", "ratio_scales"), ("root", "root_scales")):
+                state[codes] = torch.zeros_like(param, dtype=torch.uint8)
+                state[scales] = zero_scales(local_part(param).numel(), param.device)
             state["step"] = 0
         if param.dtype == torch.float32:
             state.pop("remainder", None)
