@@ -51,6 +51,7 @@ class UnitCost:
     weights: Pass = field(default_factory=Pass)
     inputs: int = 0  # Bytes of all its arguments
     input_gradients: int = 0
+    input_saved: bool = False  # Whether its hidden states last until the backward pass
     arguments: frozenset[Argument] = frozenset()
     is_loss: bool = False  # Which runs once the model's forward pass has ended
     is_recomputed: bool = False

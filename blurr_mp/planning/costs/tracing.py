@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -105,6 +106,7 @@ class _UnitWatcher:
         self.arguments: list[frozenset[Argument]] = [frozenset()] * len(structure.units)
         self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, Argument] = weakref.WeakKeyDictionary()
         self._position = -1
+        self._inputs: list[tuple[UnitCost, weakref.ref[torch.UntypedStorage]]] = []
         self._outputs: list[tuple[UnitCost, weakref.ref[torch.UntypedStorage]]] = []
         self._alive_at_last_block: dict[int, Allocation] = {}
         for name in dict.fromkeys(unit.name for unit in structure.units):
@@ -148,6 +150,7 @@ class _UnitWatcher:
         distinct = {id(tensor): tensor for tensor in arguments}.values()
         cost.inputs = sum(allocated(tensor.nbytes) for tensor in distinct)
         cost.input_gradients = sum(allocated(tensor.nbytes) for tensor in distinct if tensor.requires_grad)
+        self._inputs += [(cost, weakref.ref(tensor.untyped_storage())) for tensor in arguments[:1]]
 
     def _after(self, module: nn.Module, args: tuple[object, ...], output: object) -> None:
         if not self._is_traced:
@@ -172,6 +175,8 @@ class _UnitWatcher:
                 made.unit.casts += made.n_bytes
             else:
                 made.unit.saved += made.n_bytes
+        for cost, storage in self._inputs:
+            cost.input_saved = storage() is not None
         for cost, storage in self._outputs:
             cost.output_saved = storage() is not None
 
@@ -239,7 +244,12 @@ class _Trace:
         for position in structure.block_positions:
             costs[position].is_recomputed = settings.mode is BlockMode.CHECKPOINTED
         units = zip(structure.units, self.watcher.arguments, strict=True)
-        return [*(replace(costs[unit.traced_as], arguments=arguments) for unit, arguments in units), loss]
+        found = [replace(costs[unit.traced_as], arguments=arguments) for unit, arguments in units]
+        # The last block that ran was followed by the final norm, which may keep less of its input than a block does.
+        for position, following in pairwise(structure.block_positions):
+            if following == position + 1:
+                found[position] = found[position].with_output(saved=found[following].input_saved)
+        return [*found, loss]
 
     def _compute_deferred(self) -> None:
         modules = (self.bare.get_submodule(unit.name) for unit in self.structure.units)
