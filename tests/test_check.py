@@ -2,8 +2,8 @@
 
 import getpass
 import json
-import re
 import platform
+import re
 import warnings
 from pathlib import Path
 

@@ -26,11 +26,10 @@ def test_the_result_is_plain_pytorchs(short_legs, family, checkpointing):
     assert_trains_like_plain(model, batches(model), device_map=use_devices(2), callback=options)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "t5"])
-def test_a_map_that_returns_to_its_first_device(short_legs, family):
-    model, (first, second) = tiny(family, **{"gpt2": {"num_hidden_layers": 6}, "t5": {"num_layers": 4}}[family]), use_devices(2)
-    n_blocks = 6 if family == "gpt2" else 4 + model.config.num_decoder_layers
-    device_map = {first: [0, 1, *range(4, n_blocks)], second: [2, 3]}
+@pytest.mark.parametrize(("family", "sizes"), [("gpt2", {"num_hidden_layers": 6}), ("t5", {"num_layers": 4})])
+def test_a_map_that_returns_to_its_first_device(short_legs, family, sizes):
+    model, (first, second) = tiny(family, **sizes), use_devices(2)
+    device_map = {first: [0, 1, 4, 5], second: [2, 3]}
     assert_trains_like_plain(model, batches(model), device_map=device_map, callback={"micro_batches": 3})
 
 

@@ -6,11 +6,13 @@ import tracemalloc
 import pytest
 import torch
 import transformers as hf
+from adapted import with_lora
 from fastai.callback.core import Callback
 from hardware import use_devices, vgpu
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import Record, assert_same, assert_trains_like_plain, learner, plain_logits, plain_run, weights
+from room import allocated
 from zoo import batch, batches, tiny
 
 from blurr_mp.all import FusedAdamW, plan_training
@@ -21,6 +23,7 @@ from blurr_mp.planning.schedules.timeline import Kind
 from blurr_mp.step.batches import Batch, join_rows
 from blurr_mp.step.cutting import RowLength, cut_rows, share_rows
 
+IN_PIECES = {"checkpointed": frozenset({0, 2}), "mlp_tokens": 4}
 POLICIES = [
     SchedulePolicy(),
     SchedulePolicy(in_flight=1),
@@ -163,3 +166,23 @@ def test_fewer_micro_batches_where_the_host_cannot_keep_up():
     chosen = [plan_training(medium, f"{count}x80GiB", batch_size=16, seq_len=1024).micro_batches for count in (2, 8)]
     short = plan_training(medium, "2x80GiB", batch_size=16, seq_len=32, precision="bf16").micro_batches
     assert chosen[0] == 16 and short == 1 < chosen[1] < 16
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("job", ["deferred", "lora", "pieces", "whole logits"])
+def test_a_step_leaves_nothing_for_the_garbage_collector(job):
+    model, devices = tiny("llama"), use_devices(2)
+    model = model if job == "deferred" else with_lora(model)
+    loss = {"loss_func": lambda logits, targets: logits.float().square().mean()} if job == "whole logits" else {}
+    learn = learner(model, [batch(model)], devices, valid=[], opt_func=FusedAdamW, lr=1e-4, **loss).to_bf16()
+    choices = {"deferred": {"policy": SchedulePolicy(backlog=2)}, "lora": {}}.get(job, IN_PIECES)
+    learn.model_parallel._driver.engine.choices = Choices(micro_batches=3, **choices)
+    learn.fit(1)
+    gc.collect()
+    held = allocated()
+    gc.disable()
+    try:
+        learn.fit(2)
+        assert allocated() == held
+    finally:
+        gc.enable()

@@ -101,13 +101,12 @@ def in_pieces(
 ) -> Callable[..., Tensor]:
     """A `forward` with the same result."""
 
-    def run_piece(piece: Tensor) -> Tensor:
-        with within_checkpoint():
-            return forward(piece)
+    def both_runs() -> tuple[AbstractContextManager[object], AbstractContextManager[object]]:
+        return within_checkpoint(), within_checkpoint()
 
     def run_checkpointed(saved: _SavedPieces, number: int, piece: Tensor) -> Any:
         with saved.saving_as(number):
-            return checkpoint(run_piece, piece, use_reentrant=False)
+            return checkpoint(forward, piece, use_reentrant=False, context_fn=both_runs)
 
     def run(*args: Tensor, **kwargs: Tensor) -> Tensor:
         (hidden,) = *args, *kwargs.values()

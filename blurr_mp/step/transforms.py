@@ -5,10 +5,11 @@
 # %% ../../nbs/step/transforms.ipynb #81792d52
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -59,6 +60,12 @@ def _overriding_all(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Context
         return stack.pop_all()
 
 
+def _weakly(make_context: Callable[[], Context]) -> Callable[[], Context]:
+    """For an override, which the context refers to in turn. That cycle would keep a step's tensors beyond its end."""
+    reference = weakref.ref(make_context)
+    return lambda: cast(Callable[[], Context], reference())()
+
+
 def _is_recomputed(block: nn.Module, number: int, setup: StepSetup) -> bool:
     return number in setup.checkpointed or checkpoints_itself(block)
 
@@ -67,8 +74,8 @@ def run_mlp_in_pieces(block: nn.Module, number: int, setup: StepSetup) -> Contex
     """Never hold the widest activations of a long row whole."""
     if setup.mlp_tokens is None or not _is_recomputed(block, number, setup):
         return nullcontext()
-    mlps = mlps_of(block)
-    return _overriding_all({mlp: in_pieces(mlp.forward, setup.mlp_tokens, setup.within_checkpoint) for mlp in mlps})
+    within_checkpoint = _weakly(setup.within_checkpoint)
+    return _overriding_all({mlp: in_pieces(mlp.forward, setup.mlp_tokens, within_checkpoint) for mlp in mlps_of(block)})
 
 
 def fuse_layers(block: nn.Module, number: int, setup: StepSetup) -> Context:
@@ -77,7 +84,7 @@ def fuse_layers(block: nn.Module, number: int, setup: StepSetup) -> Context:
         return nullcontext()
     keeps_activations = torch.is_grad_enabled() and not _is_recomputed(block, number, setup)
     # A sliced layer may pause for another half of the batch, which must not happen within a checkpoint.
-    recomputing = setup.within_checkpoint if keeps_activations and setup.tensor_split is None else None
+    recomputing = _weakly(setup.within_checkpoint) if keeps_activations and setup.tensor_split is None else None
     return _overriding_all(fused_forwards(block, setup.casts, recomputing))
 
 
