@@ -76,6 +76,7 @@ class Job:
         callback = ModelParallelCallback(**self.options)
         with vgpu.hollow(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* offloaded to host memory")  # The plan says so too.
+            warnings.filterwarnings("ignore", "verify could not compare")  # The tensors have no values.
             with Machine(self.capacities) as machine:
                 optimizer = CompactAdamW if self.compact else FusedAdamW
                 step = train_on(machine, *self.build(), callback, precision="bf16", opt_func=optimizer)

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from dataclasses import replace
 
 import torch.distributed as dist
 from accuracy import error_cells
@@ -24,7 +25,8 @@ JOBS = {
 
 
 def compare(job: Job, hosts: dist.ProcessGroup) -> dict[str, str]:
-    plan, step = job.run()
+    # Tensors without values give `verify` nothing to compare, and it would refuse the layout.
+    plan, step = replace(job, options={**job.options, "verify": False}).run()
     peaks = [0] * job.devices
     dist.all_gather_object(peaks, step.peak_bytes[dist.get_rank()], hosts)
     return job.cells(plan) | error_cells(plan.peak_bytes, peaks)
