@@ -38,7 +38,7 @@ def assert_matches(model, layout):
     options = layout | VERIFIED if model.config.model_type in ("gpt2", "t5") else layout  # It must raise no alarm.
     learn = spread(model, data, options, cbs=[StepLosses], lr=0.5, valid=[data[1]], metrics=metrics)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".* is off, because|verify could not")
+        warnings.filterwarnings("error", ".* is off, because|verify could not|.*FSDPRoot")
         learn.fit(1)
     assert_same(learn.step_losses.seen, [loss for loss, _ in steps])
     assert_weights(learn, trained, atol=3e-5)

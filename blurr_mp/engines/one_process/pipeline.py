@@ -153,8 +153,9 @@ class _Graphs:
 
     def backward(self, segment: int) -> None:
         if roots := self._roots.pop(segment, None):
+            starts: list[Any] = [root for root, _ in roots]  # PyTorch takes a mix of tensors and edges.
             with FP32.autocasting(self.devices):
-                torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots])
+                torch.autograd.backward(starts, [grad for _, grad in roots])
         for _, copy, _ in self._crossings.get(segment, ()):
             copy.data = copy.new_empty(0) if copy.grad is None else copy.grad  # Only its gradient is still needed.
 

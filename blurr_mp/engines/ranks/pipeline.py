@@ -110,7 +110,7 @@ class _BatchRun:
         sent = joined.sum()[None] if stage.is_last else padded_to(joined, self.lengths[number].sent)
         if self.scoring.has_backward and not passes_gradient_back:
             return sent + 0 * received[:1]  # The schedule wants a gradient, even where nothing before trains.
-        return sent
+        return sent.clone() if self.partition.layout.shard else sent  # FSDP warns of an output that is a view.
 
     @staticmethod
     def _divide(received: Tensor, stage: Stage, pieces: Pieces) -> list[Tensor]:
