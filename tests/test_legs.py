@@ -26,10 +26,10 @@ def test_the_result_is_plain_pytorchs(short_legs, family, checkpointing):
     assert_trains_like_plain(model, batches(model), device_map=use_devices(2), callback=options)
 
 
-@pytest.mark.parametrize(("family", "sizes"), [("gpt2", {"num_hidden_layers": 6}), ("t5", {"num_layers": 4})])
+@pytest.mark.parametrize(("family", "sizes"), [("gpt2", {"num_hidden_layers": 8}), ("t5", {"num_layers": 4})])
 def test_a_map_that_returns_to_its_first_device(short_legs, family, sizes):
     model, (first, second) = tiny(family, **sizes), use_devices(2)
-    device_map = {first: [0, 1, 4, 5], second: [2, 3]}
+    device_map = {first: [0, 1, 5, 6, 7], second: [2, 3, 4]}
     assert_trains_like_plain(model, batches(model), device_map=device_map, callback={"micro_batches": 3})
 
 

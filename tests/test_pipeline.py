@@ -139,11 +139,12 @@ def test_a_batch_keeps_its_groups_together_and_loses_only_padding(lengths, group
 @pytest.mark.virtual
 def test_memory_stays_flat_over_300_steps_of_changing_lengths():
     model, devices, marks = tiny("gpt2", num_hidden_layers=2), use_devices(2), []
-    lengths = torch.randint(2, 40, (200, 2), generator=torch.Generator().manual_seed(0)).tolist()
-    lengths += lengths[::-2]  # The planner remembers each new cut, in caches of a fixed size.
+    lengths = torch.randint(2, 40, (150, 2), generator=torch.Generator().manual_seed(0)).tolist()
+    lengths += lengths[::-2] * 2  # The planner remembers each new cut, in caches of a fixed size.
 
     def mark(cb):
-        if cb.iter == 200:
+        # Tracing starts a round early: until then, a cache that replaces an untraced entry seems to grow.
+        if cb.iter == 150:
             tracemalloc.start()
         if cb.iter in (230, 299):
             gc.collect()
