@@ -33,6 +33,7 @@ def test_a_map_that_returns_to_its_first_device(short_legs, family, sizes):
     assert_trains_like_plain(model, batches(model), device_map=device_map, callback={"micro_batches": 3})
 
 
+@pytest.mark.sweep
 @pytest.mark.virtual
 def test_weights_and_inputs_that_wait_on_the_host_stay_there(short_legs):
     model = with_lora(tiny("llama", num_hidden_layers=16, max_position_embeddings=1024), r=2, lora_alpha=0.5)

@@ -85,6 +85,7 @@ def test_an_export_gives_the_same_answers(export):
     assert devices_of(learn.model) == {"cpu"}
 
 
+@pytest.mark.thinned
 @exports()
 @pytest.mark.parametrize("used", [False, True], ids=["unused", "used"])
 def test_an_export_is_exported_again(export, used):

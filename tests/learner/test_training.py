@@ -62,6 +62,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers_with_a_schedule(name, offload):

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.virtual
 TOLERANCE = 0.05
 
 
-@pytest.mark.parametrize("name", ["gpt2_xl_4", "llama_8b_lora_2"])
+@pytest.mark.parametrize("name", ["gpt2_xl_4", pytest.param("llama_8b_lora_2", marks=pytest.mark.sweep)])
 def test_every_peak_is_predicted_at_full_size(name):
     job = jobs.JOBS[name]
     from_config = plan_training(

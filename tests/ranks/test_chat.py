@@ -50,6 +50,7 @@ def test_all_ranks_refuse_rows_that_see_each_other(layout):
         spread_learner(chat_loaders(max_length=80, pack=True), chat_model("bloom"), layout).fit(1)
 
 
+@pytest.mark.thinned
 @layouts(*BASIC)
 @pytest.mark.parametrize("lora", [False, True])
 def test_preferences_equal_two_plain_models(lora, layout):

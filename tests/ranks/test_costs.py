@@ -115,6 +115,7 @@ def assert_finds_batch_size(layout, fails_in, expected):
     assert_weights(learn, trained, atol=1e-5)
 
 
+@pytest.mark.thinned
 @layouts(*BASIC)
 @pytest.mark.parametrize("fails_in", ["forward", "backward"])
 def test_bs_find(fails_in, layout):

@@ -41,6 +41,7 @@ def test_a_block_transform(layout):
     assert_weights(learn, trained)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("readers", [{0, 1}, {0}, {1}], ids=str)
 @layouts(*BASIC)
 def test_an_unannounced_reader_on_some_ranks(layout, readers):

@@ -85,6 +85,7 @@ def test_class_weights(layout):
     assert_like_stock_fastai(layout, labels=3, loss_func=CrossEntropyLossFlat(weight=torch.tensor([1.0, 5, 2])))
 
 
+@pytest.mark.thinned
 @layouts(SHARD, TP)
 @pytest.mark.parametrize(
     "opt_func", [Adam, Lamb, partial(OptimWrapper, opt=torch.optim.AdamW, eps=1e-5)], ids=["adam", "lamb", "torch"]

@@ -51,6 +51,7 @@ def assert_matches(model, layout):
     assert_same(list(learn.final_record[1:]), [value.item() for value in expected[: 1 + len(metrics)]])
 
 
+@pytest.mark.thinned
 @layouts(*BASIC, OVERLAP, INTERLEAVED)
 @pytest.mark.parametrize("family", MAIN)
 def test_one_axis(family, layout):

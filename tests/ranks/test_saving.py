@@ -33,7 +33,7 @@ def resume_in_turn(family, turns, options):
     ("family", "turns", "opt_func"),
     [
         pytest.param("gpt2", [TP, PP, SHARD, DP, TP], FusedAdamW, id="gpt2"),
-        pytest.param("gpt_neox", [PP, SHARD, TP], Adam, id="gpt_neox"),
+        pytest.param("gpt_neox", [PP, SHARD, TP], Adam, id="gpt_neox", marks=pytest.mark.sweep),
         pytest.param("t5", [SHARD | TP, DP | PP, PP | TP], FusedAdamW, id="t5"),
     ],
 )

@@ -37,6 +37,7 @@ CONFIGS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.filterwarnings("ignore:load_learner")
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
