@@ -5,7 +5,7 @@ import warnings
 import peft
 import torch
 import transformers as hf
-from devices import load_bitsandbytes
+from hardware import never_rearranged, use_bitsandbytes
 from texts import word_tokenizer
 from zoo import tiny
 
@@ -29,12 +29,16 @@ def quantizing(kind):
     """The arguments of `from_pretrained` for a kind of quantization, or for None."""
     if kind is None:
         return {}
-    load_bitsandbytes()
+    use_bitsandbytes()
     return {"quantization_config": hf.BitsAndBytesConfig(**QUANTIZATIONS[kind])}
 
 
 def load_base(kind=None, folder="base", auto=hf.AutoModelForCausalLM, **options):
     return get_hf_objects(folder, auto, model_kwargs=quantizing(kind) | options)[-1]
+
+
+def by_transformers(kind, folder="base"):
+    return never_rearranged(hf.AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", **quantizing(kind)))
 
 
 def adapted(base, seed=0, **options):

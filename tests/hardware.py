@@ -1,10 +1,11 @@
 """The devices under test."""
 
 import os
+import sys
 
 import pytest
 import torch
-from devices import real_gpus, virtual_devices
+from devices import load_bitsandbytes, real_gpus, virtual_devices
 
 KIND = os.environ.get("BLURR_MP_TEST_DEVICES") or ("cuda" if real_gpus() >= 2 else "vgpu")
 vgpu = virtual_devices() if KIND == "vgpu" else None
@@ -19,3 +20,20 @@ def use_devices(count):
     elif torch.accelerator.device_count() < count:
         pytest.skip(f"needs {count} GPUs")
     return [f"{KIND}:{index}" for index in range(count)]
+
+
+def use_bitsandbytes():
+    """Its layers take every CPU for one with AVX-512's bf16 instructions, so that a test fails on all CPUs or on none.
+
+    On such a CPU, evaluating a 4-bit layer rearranges its weight, which raises for most tiny ones.
+    """
+    load_bitsandbytes()
+    sys.modules["bitsandbytes.nn.modules"].has_avx512bf16 = lambda: True
+
+
+def never_rearranged(model):
+    """A model that transformers has loaded, whose 4-bit layers now compute on the CPU as they do in training."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return model

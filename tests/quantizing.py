@@ -6,7 +6,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers as hf
-from devices import load_bitsandbytes
+from hardware import use_bitsandbytes
 from oracle import gradients, plain_loss
 from texts import word_tokenizer
 from zoo import tiny
@@ -27,7 +27,7 @@ KINDS = {
 
 
 def settings(kind):
-    load_bitsandbytes()
+    use_bitsandbytes()
     return hf.BitsAndBytesConfig(**KINDS[kind])
 
 

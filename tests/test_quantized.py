@@ -12,7 +12,7 @@ import transformers as hf
 from chats import PAIRS, VOCAB, batches_in_order, chat_loaders, plain_dpo_loss, quiet_learner
 from fastai.optimizer import SGD
 from fastai.torch_core import params
-from hardware import use_devices, vgpu
+from hardware import never_rearranged, use_devices, vgpu
 from oracle import VERIFIED, Record, assert_same, learner, plain_logits
 from quantizing import assert_same_steps, on_host, ours, plain_steps, saved, settings, theirs, with_lora
 from room import allocated
@@ -143,7 +143,7 @@ def test_mixed_precision_leaves_the_base_as_it_is(kind, half):
 @pytest.mark.parametrize(("kind", "way"), [("int8", "dispatched"), ("nf4", "prepared"), ("fp4", "cpu")])
 def test_a_model_that_the_user_loaded_trains(kind, way):
     def loaded(device_map):
-        base = theirs(folder, kind, device_map)
+        base = never_rearranged(theirs(folder, kind, device_map))
         return with_lora(peft.prepare_model_for_kbit_training(base) if way == "prepared" else base)
 
     folder = saved("llama")
@@ -224,6 +224,33 @@ def test_what_cannot_be_moved_is_refused_by_name():
         ours(gptq, None, device_map="auto")
     with pytest.raises(ValueError, match="quantized with gptq"):
         plan_training(gptq, "1GiB", batch_size=2, seq_len=8, lora_rank=2)
+
+
+@pytest.mark.parametrize("stored", ["plain", "quantized", "adapter"])
+def test_trying_a_model_on_the_cpu_leaves_its_weights_as_they_were(stored):
+    folder = saved("llama")
+    if stored != "plain":
+        base = theirs(folder, "nf4")
+        (with_lora(base) if stored == "adapter" else base).save_pretrained(stored)
+        hf.AutoTokenizer.from_pretrained(folder).save_pretrained(stored)
+    config = {"config": hf.AutoConfig.from_pretrained(folder)} if stored == "adapter" else {}
+    source, kind = (folder if stored == "plain" else stored), (None if stored == "quantized" else "nf4")
+    tried, untried = (ours(source, kind, hf.AutoModelForCausalLM, **config) for _ in range(2))
+    tried.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=1)
+    assert_same(bits(parallelize(tried)), bits(untried), 0, 0)
+
+
+@pytest.mark.parametrize(("kind", "put_back"), [("fp4", False), ("fp4", True), ("nf4", True)])
+def test_a_weight_that_was_rearranged_for_the_cpu_is_refused(kind, put_back):
+    """bitsandbytes puts the codes back for a state dict. The scales stay rounded, and single ones out of order."""
+    model = theirs(saved("llama", hidden_size=128, intermediate_size=64), kind, {"": "cpu"})
+    layer = model.model.layers[1].mlp.up_proj
+    with mock.patch("bitsandbytes.matmul_4bit"):  # Most CPUs cannot run the product that follows.
+        layer(torch.ones(1, 128))
+    if put_back:
+        layer.state_dict()
+    with pytest.raises(ValueError, match=r"rearranged the weight of model\.layers\.1\.mlp\.up_proj"):
+        parallelize(model)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from .callback import ModelParallelCallback
 from .optimizer import FusedAdamW
 from .special_tokens import own_pad_id
 from .splitter import hf_splitter
-from ..model.bnb_internals import kept_in_fp32, source_of
+from ..model.bnb_internals import kept_in_fp32, note_layers, source_of
 from ..model.devices import CPU
 from ..model.hf_internals import base_renaming, forget_renaming
 from ..model.hub import has_adapter_files, hub_options, mapping_any_size, stored_weight_type, widen_constants
@@ -107,7 +107,9 @@ def _load(
 def _load_quantized(name: str | Path, model_cls: Any, options: dict[str, Any], dtype: torch.dtype | None) -> _Loaded:
     require_bitsandbytes()
     if stored_quantization(options["config"]) or has_adapter_files(name, options):
-        return _load(name, model_cls, options | {"device_map": {"": "cpu"}}, dtype, maps=False)._replace(dtype=None)
+        loaded = _load(name, model_cls, options | {"device_map": {"": "cpu"}}, dtype, maps=False)
+        note_layers(loaded.model)  # Else a first evaluation on the CPU may rearrange its weights.
+        return loaded._replace(dtype=None)
     settings = read_quantization(options.pop("quantization_config"))
     model, dtype, untrained = _load(name, model_cls, options, dtype or options["config"].dtype, maps=True)
     dtype = dtype or model.dtype

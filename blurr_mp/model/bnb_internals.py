@@ -75,7 +75,8 @@ def layer_of(weight: Tensor) -> Any:
 
 
 def is_rearranged_for_cpu(weight: Any) -> bool:
-    return is_4bit(weight) and bool(getattr(weight.quant_state, "packing_format_for_cpu", False))
+    """Also true once bitsandbytes has put the codes back: the scales are then still rounded, or out of order."""
+    return is_4bit(weight) and hasattr(weight.quant_state, "original_qshape")
 
 # %% ../../nbs/model/bnb_internals.ipynb #90450ec3
 def _tensors_of(state: Any) -> list[Tensor]:

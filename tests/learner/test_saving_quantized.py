@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import load_learner
-from hardware import use_devices
+from hardware import never_rearranged, use_devices
 from oracle import assert_same, devices_of, learner, plain_run
 from safetensors.torch import load_file
 from zoo import batches
@@ -19,7 +19,7 @@ from blurr_mp.learner import fingerprints, saved_shards
 
 peft = pytest.importorskip("peft")
 pytest.importorskip("bitsandbytes")
-from bases import adapted, load_base, logits, quantizing, save_base  # noqa: E402
+from bases import adapted, by_transformers, load_base, logits, save_base  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner", "ignore:MatMul8bitLt")
 
@@ -31,10 +31,6 @@ def base(fresh_machine):
 
 def on_cpu(model):
     return learner(model, batches(model)[2:], ["cpu"])
-
-
-def by_transformers(kind, folder="base", auto=hf.AutoModelForCausalLM):
-    return auto.from_pretrained(folder, device_map="cpu", **quantizing(kind))
 
 
 @pytest.mark.parametrize(
@@ -173,7 +169,7 @@ def test_a_classifiers_adapter_opens_with_a_quantized_copy_of_its_base(monkeypat
     folder, data = on_cpu(model).save_pretrained("tuned"), batches(model)
     reopened = peft.AutoPeftModelForSequenceClassification.from_pretrained(folder, device_map="cpu")
     assert reopened.is_loaded_in_4bit and Path(folder, "adapter_base").is_dir()
-    assert_same(logits(reopened, data), logits(model, data))
+    assert_same(logits(never_rearranged(reopened), data), logits(model, data))
 
 
 def test_a_model_without_adapters_is_saved_quantized():

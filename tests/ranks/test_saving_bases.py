@@ -9,7 +9,7 @@ from spreading import DP, PP, SHARD, TP, spread
 from zoo import batches
 
 peft = pytest.importorskip("peft")
-from bases import adapted, load_base, logits, quantizing, save_base  # noqa: E402
+from bases import adapted, by_transformers, load_base, logits, save_base  # noqa: E402
 
 
 def save_in_turn(turns):
@@ -48,10 +48,7 @@ def test_a_quantized_model_is_saved_loaded_and_merged(layout, kind):
         save_base("other", seed=1)
     dist.barrier()
 
-    def by_transformers():
-        return hf.AutoModelForCausalLM.from_pretrained("base", device_map="cpu", **quantizing(kind))
-
-    data, error = batches(plain := adapted(by_transformers()))[:1], 2e-2 if kind == "int8" else 2e-5
+    data, error = batches(plain := adapted(by_transformers(kind)))[:1], 2e-2 if kind == "int8" else 2e-5
     _, once = plain_run(plain, data)
     learn = spread(adapted(load_base(kind)), data, layout)
     learn.save("untrained")
@@ -59,7 +56,8 @@ def test_a_quantized_model_is_saved_loaded_and_merged(layout, kind):
     assert all("lora_" in name for name in torch.load(learn.save("small"))["model"])
     learn.save("whole", with_base=True)
     merged = hf.AutoModelForCausalLM.from_pretrained(learn.save_pretrained("merged", merge=True))
-    reopened = peft.PeftModel.from_pretrained(by_transformers(), learn.save_pretrained("tuned"), torch_device="cpu")
+    tuned = learn.save_pretrained("tuned")
+    reopened = peft.PeftModel.from_pretrained(by_transformers(kind), tuned, torch_device="cpu")
     other = spread(adapted(load_base(kind, "other"), 1), data, layout)
     with pytest.raises(ValueError, match="has another one"):
         other.load("small")
