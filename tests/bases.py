@@ -5,17 +5,12 @@ import warnings
 import peft
 import torch
 import transformers as hf
-from hardware import never_rearranged, use_bitsandbytes
+from hardware import never_rearranged
+from quantizing import settings
 from texts import word_tokenizer
 from zoo import tiny
 
 from blurr_mp.all import get_hf_objects
-
-QUANTIZATIONS = {
-    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
-    "fp4": {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"},
-    "int8": {"load_in_8bit": True, "llm_int8_threshold": 0.0},
-}
 
 
 def save_base(folder="base", family="llama", model=None, **changes):
@@ -27,10 +22,7 @@ def save_base(folder="base", family="llama", model=None, **changes):
 
 def quantizing(kind):
     """The arguments of `from_pretrained` for a kind of quantization, or for None."""
-    if kind is None:
-        return {}
-    use_bitsandbytes()
-    return {"quantization_config": hf.BitsAndBytesConfig(**QUANTIZATIONS[kind])}
+    return {} if kind is None else {"quantization_config": settings(kind)}
 
 
 def load_base(kind=None, folder="base", auto=hf.AutoModelForCausalLM, **options):

@@ -233,6 +233,7 @@ def test_trying_a_model_on_the_cpu_leaves_its_weights_as_they_were(stored):
         base = theirs(folder, "nf4")
         (with_lora(base) if stored == "adapter" else base).save_pretrained(stored)
         hf.AutoTokenizer.from_pretrained(folder).save_pretrained(stored)
+    # An adapter's folder has no config of the model.
     config = {"config": hf.AutoConfig.from_pretrained(folder)} if stored == "adapter" else {}
     source, kind = (folder if stored == "plain" else stored), (None if stored == "quantized" else "nf4")
     tried, untried = (ours(source, kind, hf.AutoModelForCausalLM, **config) for _ in range(2))
