@@ -8,7 +8,7 @@ from zoo import batches, tiny
 
 from blurr_mp.model.structure import read_structure
 from blurr_mp.model.units import Sizes
-from blurr_mp.planning.costs.tracing import BlockMode, trace
+from blurr_mp.planning.costs.tracing import trace
 from blurr_mp.planning.job import Job
 from blurr_mp.planning.speeds import Speeds
 
@@ -37,7 +37,7 @@ def test_the_planner_counts_it():
     job = Job.typical(model, structure, Sizes(4, 16))
 
     def second_block():
-        return trace(model, structure, job, Speeds(), mode=BlockMode.PLAIN)[structure.block_positions[1]]
+        return trace(model, structure, job, Speeds())[structure.block_positions[1]]
 
     plain = second_block()
     with with_transform():

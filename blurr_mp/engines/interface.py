@@ -37,6 +37,7 @@ from ..step.overrides import setting
 from ..step.padding import ready_to_trim
 from ..step.router_loss import RouterLoss, find_routers
 from ..step.shortcuts import Shortcut, Shortcuts
+from ..step.transforms import Recompute
 
 # %% auto #0
 __all__ = []
@@ -155,7 +156,7 @@ class Engine(ABC):
         if not self.may_cut:
             choices = replace(choices, micro_batches=1)
         if not self.shortcuts.allows(Shortcut.CHECKPOINTING):
-            choices = replace(choices, checkpointed=frozenset())
+            choices = replace(choices, cheap_layers=frozenset(), mlps=frozenset(), checkpointed=frozenset())
         return choices
 
     def micro_batch_overhead(self, costs: Costs) -> int:
@@ -180,6 +181,11 @@ class Engine(ABC):
     def checkpointed_blocks(self) -> list[int]:
         is_allowed = self.shortcuts.allows(Shortcut.CHECKPOINTING)
         return self.plan.checkpointed_blocks if self.plan is not None and is_allowed else []
+
+    @property
+    def recomputed_in_part(self) -> dict[int, Recompute]:
+        is_allowed = self.shortcuts.allows(Shortcut.CHECKPOINTING)
+        return execution_of(self.plan).savings.recomputed_in_part if self.plan is not None and is_allowed else {}
 
     @property
     def mlp_tokens(self) -> int | None:
@@ -265,7 +271,7 @@ class Engine(ABC):
             Shortcut.ROUTER_SUMS: scoring.auxiliary,
             Shortcut.CUTTING: cuts and len(batch.rows) > 1,
             Shortcut.EARLY_BACKWARD: scoring.objective is not None,
-            Shortcut.CHECKPOINTING: scoring.trains and bool(self.checkpointed_blocks),
+            Shortcut.CHECKPOINTING: scoring.trains and bool(self.checkpointed_blocks or self.recomputed_in_part),
             Shortcut.FUSED_HEAD: scoring.may_fuse,
             Shortcut.FUSED_LAYERS: self.options.fuse,
             Shortcut.TRIMMING: self._trims(batch, scoring),
@@ -304,7 +310,7 @@ class Engine(ABC):
         if self.plan is None or self.job is None or not self.is_accelerated:
             return True
         needed = sizes.rows * sizes.tokens_per_row * (2 if self.job.precision.autocast else 1)
-        if self.plan.checkpointed_blocks:  # The plan may keep one block's activations at a time.
+        if self.plan.checkpointed_blocks or self.recomputed_in_part:  # It may keep one block's activations at a time.
             needed *= max(map(len, self.plan.device_map.values()))
         return needed <= self._micro_batch_tokens(self.plan, self.job)
 

@@ -95,6 +95,16 @@ def set_node_number(tensor: Tensor, number: int) -> None:
     node._set_sequence_nr(number)
 
 
+def is_conversion_node(node: Any) -> bool:
+    """Whether an autograd node stands for a copy to another type or device."""
+    return bool(node.name() == "ToCopyBackward0")
+
+
+def is_reshaping_node(node: Any) -> bool:
+    """Whether an autograd node's result has the values of its one input, in the same order."""
+    return node.name() in ("ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "CloneBackward0")
+
+
 def run_when_ready(tensor: Tensor) -> None:
     """Put the node that made `tensor`, if there is one, ahead of all but those that add to a weight's gradient."""
     if tensor.grad_fn is not None:

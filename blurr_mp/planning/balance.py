@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import sub
 from typing import Any, NamedTuple
 
@@ -78,9 +78,9 @@ class Division(NamedTuple):
         return None
 
 # %% ../../nbs/planning/balance.ipynb #cfc7da40
-def block_stages(counts: Sequence[int], n_stages: int) -> tuple[int, ...]:
-    """The stage of each block. Runs beyond the last stage start again at the first."""
-    return tuple(run % n_stages for run, count in enumerate(counts) for _ in range(count))
+def block_stages(counts: Sequence[int]) -> tuple[int, ...]:
+    """The stage of each block."""
+    return tuple(stage for stage, count in enumerate(counts) for _ in range(count))
 
 
 def position_stages(structure: Structure, blocks: Sequence[int], n_stages: int, keep_ties: bool = True) -> list[int]:
@@ -118,6 +118,24 @@ def balanced_counts(
         block_sizes = list(map(sub, block_sizes, away))
     return Division(block_work, block_sizes, extra_work, left).counts()
 
+
+def folded_counts(costs: Costs, n_stages: int, *, rows: int) -> list[int]:
+    """Blocks for each stop on the way down the stages and back up, by work alone. The head is on the first stage."""
+    work, positions = [cost.seconds for cost in costs.units(rows)], costs.structure.block_positions
+    block_work = [work[position] for position in positions]
+    outside = sum(work) - sum(block_work)
+    shares = [sum(work) / n_stages - (outside if stage == 0 else 0) for stage in range(n_stages)]
+    halves = [max(share, 0) / 2 for share in shares]
+    stops = [*halves[:-1], 2 * halves[-1], *reversed(halves[:-1])]
+
+    # Each stop ends at the block that is nearest to its share, and gets at least one.
+    done, scale = list(accumulate(block_work, initial=0.0)), sum(block_work) / sum(stops)
+    ends = [0]
+    for stop, goal in enumerate(accumulate(stops), start=1):
+        possible = range(ends[-1] + 1, len(positions) - (len(stops) - stop) + 1)
+        ends.append(min((abs(done[end] - scale * goal), end) for end in possible)[1])
+    return [end - start for start, end in pairwise(ends)]
+
 # %% ../../nbs/planning/balance.ipynb #fe59e854
 def balance(core: Any, structure: Structure, room: Sequence[int]) -> tuple[int, ...]:
     """The stage of each block, for a job that is not known yet."""
@@ -128,7 +146,7 @@ def balance(core: Any, structure: Structure, room: Sequence[int]) -> tuple[int, 
     costs = Costs(core, Job.typical(core, structure, sizes), Speeds())
     for copies, away in ((3, None), (1, None), (0, None), (0, costs.host_use.sizes)):
         if counts := balanced_counts(costs, room, rows=1, copies=copies, away=away):
-            return block_stages(counts, len(room))
+            return block_stages(counts)
     raise WeightsDoNotFit(
         f"The weights of {type(core).__name__}, {format_bytes(sum(costs.weights))}, cannot be divided over devices "
         f"with room for {', '.join(map(format_bytes, room))}. Use more devices, or {SMALLER_WEIGHTS}."

@@ -29,6 +29,8 @@ class Choices:
 
     micro_batches: int | None = None
     checkpointed: frozenset[int] | None = None  # Blocks
+    cheap_layers: frozenset[int] = frozenset()  # With `checkpointed`: blocks that recompute norms and activations
+    mlps: frozenset[int] = frozenset()  # And those that recompute their MLP too
     offload: bool | None = None  # The optimizer's state
     waiting: frozenset[int] | None = None  # Blocks whose frozen weights are on the host
     inputs_on_host: frozenset[int] | None = None  # Blocks

@@ -34,6 +34,7 @@ class Job:
     keeps_logits: bool = False
     may_fuse: bool = True  # False where the loss is not on the head's device, or a hook watches the head
     fuses_layers: bool = False  # Whether norms, activations and LoRA layers run as fewer kernels
+    adds_gradients: bool = False  # Whether a 16-bit gradient is added to its weight's without being converted
     padded: bool = False  # Whether rows differ in length, so that attention needs a mask
     packed: bool = False  # Whether a row holds several, so that attention needs a mask even for one row
     unfused_attention: frozenset[AttentionCall] | None = None  # None if no device was asked; all is then taken as fused
@@ -60,6 +61,10 @@ class Job:
         """Those of its workload."""
         return [] if self.workload is None else self.workload.rows_to_cut(self.sizes, self.group_size)
 
+    def in_one_process(self) -> Job:
+        """As the engine of one process runs it. Ranks wait for autograd to deliver each gradient."""
+        return replace(self, adds_gradients=self.fuses_layers and self.objective is not None)
+
     def with_sizes(self, **changes: int) -> Job:
         return replace(self, sizes=self.sizes._replace(**changes))
 
@@ -70,17 +75,21 @@ class Job:
     def micro_batch_loads(self, count: int) -> tuple[float, float]:
         """The work of the mean and of the largest of `count` micro-batches, in full rows."""
         if not self.batches:
-            return self.micro_batch_rows(count), self.micro_batch_rows(count)
+            return self.sizes.rows / count, self.micro_batch_rows(count)
         loads = [shape.tokens / self.sizes.tokens_per_row for shape in self.batches[0].cut(count)]
         return sum(loads) / count, max(loads)
 
-    def micro_batch_counts(self, most: int | None, replicas: int = 1) -> list[int]:
-        """The numbers of micro-batches worth trying: about the powers of two, or the user's."""
+    def micro_batch_counts(self, most: int | None, replicas: int = 1, *, every: bool = False) -> list[int]:
+        """The numbers of micro-batches worth trying: the user's, about the powers of two, or `every` useful one."""
         groups = self._groups(replicas)
         if most is not None:
             return [min(groups, most)]
-        sizes = {ceil(groups / 2**power) for power in range(groups.bit_length() + 1)}
-        return sorted({ceil(groups / size) for size in sizes})
+        powers = [2**power for power in range(groups.bit_length() + 1)]
+        sizes = range(1, groups + 1) if every else [ceil(groups / power) for power in powers]
+        counts = {ceil(groups / size) for size in sizes}
+        if every and groups > 4:
+            counts.add(ceil(0.75 * groups))  # No size lies between one row and two, but a mix of the two does.
+        return sorted(counts)
 
     def _groups(self, replicas: int) -> int:
         return ceil(self.sizes.rows / self.group_size / replicas)

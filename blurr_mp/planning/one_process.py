@@ -5,271 +5,31 @@
 # %% ../../nbs/planning/one_process.ipynb #618d1f27
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from math import prod
-from operator import mul
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from math import ceil
 
 from .admission import Admission
 from .advice import advise_one_process
-from .balance import balanced_counts, block_stages, position_stages
 from .choices import Choices
-from .costs.host_use import HostBytes, Savings
 from .costs.interpolation import Interpolation
 from .costs.job_costs import Costs
-from .costs.memory import Usage, of_equal_rows, replay
-from .costs.segments import Segment
 from .fitting import Hardware, Search, better
-from .plan import Execution, Plan, execution_of, overshoots
-from .savings import SavingsSearch
-from .schedules.all_forward import forward_then_backward
+from .judging import Judge, Settings, UnequalJudge, most_replayed
+from .map_search import FoldedMapSearch, MapSearch, has_blocks_to_spare
+from .plan import Plan, execution_of
 from .schedules.policy import SchedulePolicy
-from .schedules.timeline import Action, Kind
-from .unequal_steps import UnequalSteps
 
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/planning/one_process.ipynb #150619ac
-@dataclass(frozen=True)
-class _Settings:
-    """What the upper levels have decided."""
-
-    micro_batches: int
-    offload: bool
-    policy: SchedulePolicy
-
-
-def _most_replayed(n_stages: int) -> int:
-    return max(32, 3 * n_stages)
-
-
-def _stage_seconds(segments: Sequence[Segment], stage: int) -> float:
-    return sum(segment.seconds for segment in segments if segment.stage == stage)
-
-
-def _most_in_flight(actions: Sequence[Action], n_segments: int) -> list[int]:
-    """For each segment, the most micro-batches that are between their forward and their backward pass."""
-    now, most = [0] * n_segments, [0] * n_segments
-    for action in actions:
-        now[action.segment] += {Kind.FORWARD: 1, Kind.BACKWARD: -1}.get(action.kind, 0)
-        most[action.segment] = max(most[action.segment], now[action.segment])
-    return most
-
-
-class _Judge:
-    """Makes the plan for one map."""
-
-    def __init__(self, search: Search, stages: tuple[int, ...], settings: _Settings) -> None:
-        self.search, self.costs, self.job, self.hardware = search, search.costs, search.job, search.hardware
-        self.stages, self.settings = stages, settings
-        self.residents = self.costs.residents(stages, len(self.hardware))
-        self.blocks: list[list[int]] = [[] for _ in self.residents]
-        for block, position in enumerate(search.structure.block_positions):
-            self.blocks[stages[position]].append(block)
-        self.replayed = settings.micro_batches
-        if self.job.objective is not None:
-            self.replayed = min(self.replayed, _most_replayed(len(self.hardware)))
-        self.replay = partial(
-            replay,
-            residents=self.residents,
-            job=self.job,
-            offload=settings.offload,
-            logits=4 * prod(search.structure.logits_shape_for(self.job.sizes)),
-            long_sums=self.job.optimizer.sums_in_two_parts(settings.micro_batches),
-        )
-        self.effort = 0  # In actions replayed
-        self.actions: list[Action] = []
-        self.savings = SavingsSearch(
-            self.costs,
-            search.choices,
-            stages=stages,
-            blocks=self.blocks,
-            are_accelerators=self.hardware.are_accelerators,
-            replay=self._replay,
-        )
-
-    def best(self) -> Plan:
-        """The plan that saves the least memory with which it fits."""
-        plan = self._plan(self.savings.least)
-        if plan.fits or self.settings.policy.defers:
-            return plan
-        needed = self.savings.needed(self.hardware.room)  # The order of 1F1B does not depend on the costs.
-        return plan if needed == self.savings.least else self._plan(needed)
-
-    def _segments(self, savings: Savings, rows: int | None = None, costs: Costs | None = None) -> list[Segment]:
-        settings = self.settings
-        # fastai's own backward pass comes after the step's casts have ended. One graph frees them as it goes.
-        only_the_graph = self.job.objective is None and settings.micro_batches == 1 and not savings.checkpointed
-        return (costs or self.costs).segments(
-            self.stages,
-            rows or self.job.micro_batch_rows(settings.micro_batches),
-            savings.checkpointed,
-            settings.policy.defers,
-            keeps_casts=not only_the_graph,
-            inputs_on_host=savings.inputs_on_host,
-        )
-
-    def _replay(self, savings: Savings) -> list[Usage]:
-        """Of the latest schedule."""
-        self.effort += len(self.actions) + 100
-        segments = partial(self._segments, savings)
-        return self.replay(self.actions, of_equal_rows(self.job, self.replayed, segments(), segments))
-
-    def _schedule(self, savings: Savings) -> tuple[list[Segment], list[Action]]:
-        segments = self.costs.host_use.with_copies(self._segments(savings), self.blocks, savings)
-        schedule = forward_then_backward if self.job.objective is None else self.settings.policy.schedule
-        return segments, schedule(segments, self.replayed, self.costs.speeds)
-
-    def _plan(self, savings: Savings) -> Plan:
-        settings = self.settings
-        segments, actions = self._schedule(savings)
-        self.actions = actions
-        device_map: dict[Any, list[int]] = dict(zip(self.hardware.names, self.blocks, strict=True))
-        plan = Plan(
-            title="",
-            device_map=device_map,
-            usage=self.savings.usage(savings, replay_again=True),
-            capacities=list(self.hardware.capacities),
-            headroom=self.hardware.headroom,
-            micro_batches=settings.micro_batches,
-            checkpointed_blocks=sorted(savings.checkpointed),
-            offload_optimizer=settings.offload,
-            step_seconds=self._seconds(actions, segments),
-            offloaded_blocks=sorted(savings.waiting),
-            _execution=Execution(
-                stages=self.stages, segments=segments, savings=savings, policy=settings.policy, actions=actions
-            ),
-        )
-        return self.search.with_host_bytes(plan, self._host_bytes(savings, segments))
-
-    def _host_bytes(self, savings: Savings, segments: list[Segment]) -> HostBytes:
-        use, needs = self.costs.host_use, HostBytes()
-        if savings.waiting:
-            needs = use.of_weights(savings.waiting)
-        if savings.inputs_on_host:
-            in_flight = _most_in_flight(self.actions, len(segments))
-            needs = needs._replace(inputs=sum(map(mul, use.of_inputs(segments, savings), in_flight)))
-        return needs._replace(optimizer=self.costs.state_bytes) if self.settings.offload else needs
-
-    def _seconds(self, actions: list[Action], segments: list[Segment]) -> float:
-        last_ends = {segments[action.segment].stage: action.end for action in actions}
-        replayed_seconds = max(
-            end + self.costs.optimizer_seconds(self.residents[stage].gradients, self.settings.offload)
-            for stage, end in last_ends.items()
-        )
-        # Each further micro-batch takes a turn of the slowest device, or of the host.
-        n_stages = len(last_ends)
-        busy_stages = min(self.settings.policy.in_flight or n_stages, n_stages)
-        turn = max(_stage_seconds(segments, stage) for stage in last_ends) * (n_stages / busy_stages)
-        host = sum(segment.launches for segment in segments) * self.costs.speeds.launch_seconds
-        return replayed_seconds + (self.settings.micro_batches - self.replayed) * max(turn, host)
-
-# %% ../../nbs/planning/one_process.ipynb #1132f8d2
-class _UnequalJudge(_Judge):
-    def __init__(self, search: OneProcessSearch, stages: tuple[int, ...], settings: _Settings) -> None:
-        super().__init__(search, stages, settings)
-        self.steps = UnequalSteps(
-            interpolation=search.interpolation,
-            blocks=self.blocks,
-            count=settings.micro_batches,
-            policy=settings.policy,
-            most_replayed=_most_replayed(len(self.hardware)),
-            segments=self._segments,
-            replay=self.replay,
-        )
-
-    def _schedule(self, savings: Savings) -> tuple[list[Segment], list[Action]]:
-        return self.steps.schedule(savings)
-
-    def _replay(self, savings: Savings) -> list[Usage]:
-        self.effort += 2 * (len(self.actions) + 100)
-        return self.steps.usage(savings)
-
-# %% ../../nbs/planning/one_process.ipynb #340bbf82
-_MOST_EFFORT = 20_000
-
-
-class _MapSearch:
-    def __init__(self, search: OneProcessSearch, settings: _Settings) -> None:
-        self.search, self.settings = search, settings
-        self.n_stages = len(search.hardware)
-        self.effort = 0
-        self._judged: dict[tuple[int, ...], Plan] = {}
-
-    def best(self) -> Plan:
-        counts = self._balanced(self.search.hardware.room)
-        if counts is None:
-            return self._judge(self._nearest())
-        best = self._judge(counts)
-        has_blocks_to_spare = len(self.search.structure.blocks) >= 4 * self.n_stages
-        if self.n_stages > 1 and self._head_stage(best) == 0 and self.settings.policy.defers and has_blocks_to_spare:
-            counts = [*counts, 0]  # The way leads back to the first device, which may as well end the blocks.
-        while (moved := self._first_improvement(counts, best)) is not None:
-            counts, best = moved, self._judge(moved)
-        return best
-
-    def _balanced(self, room: Sequence[float]) -> list[int] | None:
-        search, settings = self.search, self.settings
-        rows, copies = search.job.micro_batch_rows(settings.micro_batches), search.costs.state_copies(settings.offload)
-        return balanced_counts(search.costs, room, rows=rows, copies=copies, away=search.bytes_that_may_wait)
-
-    def _nearest(self) -> list[int]:
-        """Where the weights cannot fit: the map for the least enlarged devices on which they could."""
-        room = [max(room, 1) for room in self.search.hardware.room]
-        while True:
-            room = [1.05 * size for size in room]
-            if counts := self._balanced(room):
-                return counts
-
-    def _judge(self, counts: Sequence[int]) -> Plan:
-        blocks = block_stages(counts, self.n_stages)
-        if blocks not in self._judged:
-            stages = position_stages(self.search.structure, blocks, self.n_stages)
-            if self.search.choices.loss_stage is not None:
-                stages[-1] = self.search.choices.loss_stage
-            judge = self.search.judge(tuple(stages), self.settings)
-            self._judged[blocks] = judge.best()
-            self.effort += judge.effort
-        return self._judged[blocks]
-
-    @staticmethod
-    def _head_stage(plan: Plan) -> int:
-        return execution_of(plan).stages[-2]
-
-    def _first_improvement(self, counts: list[int], now: Plan) -> list[int] | None:
-        for moved in self._moves(counts, now):
-            if self.effort >= _MOST_EFFORT:
-                return None
-            if better(now, self._judge(moved)) is not now:
-                return moved
-        return None
-
-    def _moves(self, counts: list[int], now: Plan) -> Iterator[list[int]]:
-        """Maps with one block moved, the likeliest to help first."""
-        segments = execution_of(now).segments
-        by_stage = [_stage_seconds(segments, stage) for stage in range(self.n_stages)] if now.fits else overshoots(now)
-        strain = [by_stage[run % self.n_stages] for run in range(len(counts))]
-        easiest_first = sorted(range(len(counts)), key=strain.__getitem__)
-        for giver in reversed(easiest_first):
-            if counts[giver] <= self._fewest_blocks(giver, now):
-                continue
-            for taker in easiest_first:
-                if taker != giver and strain[taker] <= strain[giver]:
-                    moved = list(counts)
-                    moved[giver] -= 1
-                    moved[taker] += 1
-                    yield moved
-
-    def _fewest_blocks(self, run: int, now: Plan) -> int:
-        """Only the devices with the embeddings and the head have work without a block."""
-        last = self.n_stages - 1
-        needs_a_block = 0 < run < last or (run == last and self._head_stage(now) != last)
-        return 1 if needs_a_block else 0
-
 # %% ../../nbs/planning/one_process.ipynb #e714db81
+_DISTINCT = 1.2  # The least ratio of two numbers of micro-batches that are both tried
+_MOST_COUNTS = 3  # That are tried for speed alone
+_EFFORT = 40_000
+
+
 class OneProcessSearch(Search):
     """Plans a pipeline that one thread drives."""
 
@@ -281,8 +41,10 @@ class OneProcessSearch(Search):
     def interpolation(self) -> Interpolation:
         return Interpolation(self.costs)
 
-    def judge(self, stages: tuple[int, ...], settings: _Settings) -> _Judge:
-        return (_Judge if self.job.workload is None else _UnequalJudge)(self, stages, settings)
+    def judge(self, stages: tuple[int, ...], settings: Settings) -> Judge:
+        if self.job.workload is None:
+            return Judge(self, stages, settings)
+        return UnequalJudge(self, stages, settings, self.interpolation)
 
     def admission(self, plan: Plan) -> Admission | None:
         """What chooses each batch's micro-batches under `plan`, if that was made for unequal rows."""
@@ -290,65 +52,93 @@ class OneProcessSearch(Search):
             return None
         execution = execution_of(plan)
         search = self.changed(choices=replace(self.choices, mlp_tokens=execution.mlp_tokens))
-        settings = _Settings(plan.micro_batches, plan.offload_optimizer, execution.policy)
+        settings = Settings(plan.micro_batches, plan.offload_optimizer, execution.policy)
         return Admission(
             plan,
-            _UnequalJudge(search, execution.stages, settings).steps.forecast(execution.savings),
+            UnequalJudge(search, execution.stages, settings, search.interpolation).steps.forecast(execution.savings),
             self.job.batches,
             most_parts=self.job.workload.most_parts,
             may_cut_less=self.choices.micro_batches is None,
         )
 
     def best_with(self, offload: bool) -> Plan:
-        counts = self.job.micro_batch_counts(self.choices.micro_batches)
+        counts = self.job.micro_batch_counts(self.choices.micro_batches, every=self.n_stages > 1)
         if len(counts) > 1 and self.n_stages > 1:
             counts.sort(key=self._rough_seconds)
         best = self._best_policy(counts[0], offload)
-        too_few = 0 if best.fits else counts[0]
+        tried, too_few = [counts[0]], 0 if best.fits else counts[0]
         for count in counts[1:]:
-            saves_memory = best.checkpointed_blocks or best.offloaded_blocks
-            if best.fits and (not saves_memory or self._rough_seconds(count) > 0.98 * best.step_seconds):
+            if best.fits and self._is_settled(best, count, len(tried)):
                 break
-            if count > too_few:
+            is_new = not best.fits or all(max(count, other) >= _DISTINCT * min(count, other) for other in tried)
+            if count > too_few and is_new:
                 found = self._best_policy(count, offload)
                 best = better(best, found, margin=0.02)
+                tried.append(count)
                 if not found.fits:
                     too_few = count
         return best
+
+    def _is_settled(self, best: Plan, count: int, n_tried: int) -> bool:
+        """Whether neither `count` nor any that is less promising need be tried."""
+        if self._rough_seconds(count) > 0.98 * best.step_seconds:
+            return True
+        if execution_of(best).savings.recomputes or best.offloaded_blocks:
+            return False
+        return self.n_stages == 1 or n_tried >= _MOST_COUNTS
 
     def _rough_seconds(self, count: int) -> float:
         time = self.costs.micro_batch_time
         mean, largest = map(time.seconds, self.job.micro_batch_loads(count))
         on_devices = (mean * count + largest * 0.6 * (self.n_stages - 1)) / self.n_stages
-        on_host = time.host * count + mean / 3
+        on_host = time.host * count + mean / 8
         return max(on_devices, on_host)
 
     def _best_policy(self, count: int, offload: bool) -> Plan:
-        best = self._best_map(_Settings(count, offload, self.choices.policy or SchedulePolicy()))
+        def best_map(policy: SchedulePolicy) -> Plan:
+            return MapSearch(self, Settings(count, offload, policy), self.judge).best()
+
+        best = best_map(self.choices.policy or SchedulePolicy())
         is_pipelined = count > 1 and self.job.objective is not None and len(execution_of(best).segments) > 1
         if self.choices.policy is not None or not is_pipelined:
             return best
-        for policy in self._faster_policies(count):
-            if best.fits and not best.checkpointed_blocks:
-                best = better(best, self._best_map(_Settings(count, offload, policy)), margin=0.005)
         for in_flight in sorted({self.n_stages, (self.n_stages + 1) // 2, 1}, reverse=True):
             if not best.fits:
-                best = better(best, self._best_map(_Settings(count, offload, SchedulePolicy(in_flight=in_flight))))
+                best = better(best, best_map(SchedulePolicy(in_flight=in_flight)))
+        if best.fits and self._has_bubbles_to_fill(best):
+            best = better(best, self._filling_bubbles(MapSearch, count, offload), margin=0.005)
+            if self.choices.stages is None and has_blocks_to_spare(self):
+                best = better(best, self._filling_bubbles(FoldedMapSearch, count, offload, best), margin=0.02)
         return best
 
-    def _faster_policies(self, count: int) -> list[SchedulePolicy]:
-        in_flight = 2 * self.n_stages + 2
-        longest_backlog = max(min(count, _most_replayed(self.n_stages) // 2), 2)
-        return [
-            SchedulePolicy(backlog=2, in_flight=in_flight),
-            SchedulePolicy(backlog=2, in_flight=in_flight, forward_first=True),
-            SchedulePolicy(backlog=longest_backlog, in_flight=in_flight),
-        ]
+    def _has_bubbles_to_fill(self, plan: Plan) -> bool:
+        savings = execution_of(plan).savings
+        uses_host = savings.waiting or savings.inputs_on_host or self.costs.self_checkpointed
+        return not uses_host and plan.step_seconds > 1.02 * self.costs.micro_batch_time.host * plan.micro_batches
 
-    def _best_map(self, settings: _Settings) -> Plan:
-        if self.choices.stages is not None:
-            return self.judge(self.choices.stages, settings).best()
-        return _MapSearch(self, settings).best()
+    def _policies(self, count: int) -> Iterator[SchedulePolicy]:
+        """From the one that takes the most memory to the one that takes the least."""
+        longest_backlog, n_stages = max(min(count, most_replayed(self.n_stages) // 2), 2), self.n_stages
+        yield SchedulePolicy(backlog=longest_backlog, in_flight=2 * n_stages + 2, forward_first=True)
+        most_in_flight = {min(ceil(share * n_stages), count) for share in (2.25, 1.5, 1.25, 1, 0.75)}
+        for in_flight in sorted(most_in_flight, reverse=True):
+            yield SchedulePolicy(backlog=longest_backlog, in_flight=in_flight)
+
+    def _filling_bubbles(self, way: type[MapSearch], count: int, offload: bool, rival: Plan | None = None) -> Plan:
+        """Each policy is tried on the balanced map, and the map is then improved for the best."""
+        searches: list[MapSearch] = []
+        for policy in self._policies(count):
+            searches.append(way(self, Settings(count, offload, policy), self.judge))
+            first = searches[-1].first()
+            if first.fits and not execution_of(first).savings.recomputes and not policy.forward_first:
+                break
+        chosen = searches[0]
+        for search in searches[1:]:
+            if better(chosen.first(), search.first()) is search.first():
+                chosen = search
+        if rival is not None and chosen.first().step_seconds > 1.1 * rival.step_seconds:
+            return chosen.first()
+        return chosen.best(effort=_EFFORT)
 
     def can_fit(self) -> bool:
         """Only the leanest plan that the choices allow need be tried."""

@@ -146,7 +146,7 @@ def _plan_one_process(costs: Costs, hardware: Hardware, choices: Choices, *, use
     if uses_all and len(hardware) > n_blocks:
         raise ValueError(f"Got {len(hardware)} devices for {n_blocks} blocks. Use fewer, or plan with nodes=1.")
     usable = replace(hardware, names=hardware.names[:n_blocks], capacities=hardware.capacities[:n_blocks])
-    return OneProcessSearch(costs, usable, choices).best()
+    return OneProcessSearch(costs.for_job(costs.job.in_one_process()), usable, choices).best()
 
 
 def _given_flops(tflops: float | None) -> dict[str, float]:

@@ -171,7 +171,7 @@ class RanksSearch(Search):
 
         best = found = self._judge(layout, counts[start], offload)
         for count in counts[start + 1 :]:
-            if not found.fits or found.checkpointed_blocks or found.offloaded_blocks:
+            if not found.fits or execution_of(found).savings.recomputes or found.offloaded_blocks:
                 found = self._judge(layout, count, offload)
                 best = better(best, found, margin=0.02)
         for count in reversed(counts[:start]):
@@ -198,7 +198,7 @@ class RanksSearch(Search):
         while 0 in counts:  # Each rank runs the model's own `forward`, which needs a block to start from.
             counts[counts.index(max(counts))] -= 1
             counts[counts.index(0)] += 1
-        return block_stages(counts, layout.n_stages)
+        return block_stages(counts)
 
     def _judge(self, layout: Layout, count: int, offload: bool) -> Plan:
         choices, hardware = self.choices, self.hardware
@@ -219,6 +219,8 @@ class RanksSearch(Search):
             blocks=costs.blocks,
             are_accelerators=[hardware.accelerated] * layout.pp,
             replay=usage,
+            rows=costs.rows,
+            in_part=_may_use_host(layout),
         )
         savings = search.needed([self.room] * layout.pp)
         segments = costs.costs.host_use.with_copies(costs.segments(savings), costs.blocks, savings)

@@ -74,6 +74,15 @@ def _speed_lines(rates: Rates) -> list[str]:
     ]
 
 
+def _recomputing_lines(plan: Plan) -> list[str]:
+    savings, lines = plan._execution.savings, []
+    if savings.cheap_layers:
+        lines.append(f"Blocks that recompute their norms and activations: {spans(sorted(savings.cheap_layers))}.")
+    if savings.mlps:
+        lines.append(f"Blocks that recompute their norms and their MLP: {spans(sorted(savings.mlps))}.")
+    return lines
+
+
 def _host_lines(plan: Plan) -> list[str]:
     execution, lines = plan._execution, []
     n_blocks = len({block for blocks in plan.device_map.values() for block in blocks})
@@ -103,6 +112,7 @@ def _lines(plan: Plan, rates: Rates) -> list[str]:
     lines += [
         f"Micro-batches: {plan.micro_batches}. Checkpointed blocks: {spans(plan.checkpointed_blocks)}. "
         f"Optimizer state: {state}.",
+        *_recomputing_lines(plan),
         *_host_lines(plan),
         f"Headroom: {plan.headroom:.0%} of each device is kept for the runtime and fragmentation, beyond the peak.",
         *_speed_lines(rates),

@@ -15,6 +15,7 @@ from .choices import Choices
 from .costs.host_use import Savings
 from .costs.job_costs import Costs
 from .costs.memory import Usage
+from ..step.transforms import Recompute
 
 # %% auto #0
 __all__ = []
@@ -35,8 +36,8 @@ def fewest_blocks(
         return frozenset(chain.from_iterable(map(choose, blocks, counts)))
 
     overflows = too_full(frozenset())
-    low = [1 if is_over else 0 for is_over in overflows]
     high = [len(own) if is_over else 0 for own, is_over in zip(blocks, overflows, strict=True)]
+    low = [min(most, 1) for most in high]
     while any(least < most for least, most in zip(low, high, strict=True)):
         middle = [min((least + most) // 2, most) for least, most in zip(low, high, strict=True)]
         for device, is_over in enumerate(too_full(chosen(middle))):
@@ -47,6 +48,10 @@ def fewest_blocks(
     return chosen(high)
 
 # %% ../../nbs/planning/savings.ipynb #50b840b9
+def _without(blocks: Sequence[Sequence[int]], taken: frozenset[int]) -> list[list[int]]:
+    return [[block for block in own if block not in taken] for own in blocks]
+
+
 class SavingsSearch:
     """For one map, one size of micro-batch and one schedule."""
 
@@ -59,8 +64,12 @@ class SavingsSearch:
         blocks: Sequence[Sequence[int]],  # On each device
         are_accelerators: Sequence[bool],  # For each device. A CPU gains nothing from the host.
         replay: Callable[[Savings], list[Usage]],  # Each device's peak, with all weights on it
+        rows: int,  # Of a micro-batch
+        in_part: bool = True,  # Whether a block may recompute only a part of itself
     ) -> None:
         self.costs, self.choices, self.blocks = costs, choices, blocks
+        self.rows = rows
+        self.in_part = in_part and costs.job.objective is not None
         self._replay = cache(replay)
         positions = costs.structure.block_positions
         off_host = [own if is_accelerator else [] for own, is_accelerator in zip(blocks, are_accelerators, strict=True)]
@@ -83,6 +92,8 @@ class SavingsSearch:
         choices = self.choices
         checkpointed = choices.checkpointed or frozenset()
         return Savings(
+            cheap_layers=choices.cheap_layers,
+            mlps=choices.mlps,
             checkpointed=checkpointed,
             inputs_on_host=self._within(self._can_send_input, choices.inputs_on_host or frozenset()) & checkpointed,
             waiting=self._within(self._can_wait, choices.waiting or frozenset()),
@@ -92,9 +103,8 @@ class SavingsSearch:
         """Each device's peak. `replay_again` is for a caller whose schedule has changed."""
         if replay_again:
             self._replay.cache_clear()
-        on_devices = Savings(
-            checkpointed=savings.checkpointed, inputs_on_host=savings.inputs_on_host & savings.checkpointed
-        )
+        inputs = savings.inputs_on_host & savings.checkpointed
+        on_devices = replace(savings, inputs_on_host=inputs, waiting=frozenset(), window_size=Savings.window_size)
         return [
             replace(usage, weights=usage.weights - self.costs.host_use.freed(own, savings))
             for usage, own in zip(self._replay(on_devices), self.blocks, strict=True)
@@ -107,7 +117,8 @@ class SavingsSearch:
         def too_full(savings: Savings) -> list[bool]:
             return [usage.total > most for usage, most in zip(self.usage(savings), room, strict=True)]
 
-        found = Savings(
+        found = replace(
+            self.least,
             checkpointed=self._within(self.blocks, choices.checkpointed),
             inputs_on_host=self._within(self._can_send_input, choices.inputs_on_host),
             waiting=self._within(self._can_wait, choices.waiting),
@@ -120,7 +131,36 @@ class SavingsSearch:
         if found.inputs_on_host and choices.inputs_on_host is None:
             inputs = fewest_blocks(self._can_send_input, lambda some: too_full(replace(found, inputs_on_host=some)))
             found = replace(found, inputs_on_host=inputs)
+        if choices.checkpointed is None and self.in_part and not (found.waiting or found.inputs_on_host):
+            return self._least_recomputing(too_full)
         if choices.checkpointed is None:
             checkpointed = fewest_blocks(self.blocks, lambda some: too_full(replace(found, checkpointed=some)))
             found = replace(found, checkpointed=checkpointed)
         return replace(found, inputs_on_host=found.inputs_on_host & found.checkpointed)
+
+    def _mlps_come_before_blocks(self) -> bool:
+        """Whether recomputing only the MLP frees more for each second than checkpointing the block does."""
+
+        def bytes_and_seconds(level: Recompute) -> tuple[int, float]:
+            costs = [self.costs.units(self.rows, level)[at] for at in self.costs.structure.block_positions]
+            return sum(cost.saved for cost in costs), sum(cost.seconds for cost in costs)
+
+        levels = Recompute.CHEAP_LAYERS, Recompute.MLP, Recompute.BLOCK
+        (kept, seconds), (mlp_kept, mlp_seconds), (block_kept, block_seconds) = map(bytes_and_seconds, levels)
+        return (kept - mlp_kept) * (block_seconds - seconds) > (kept - block_kept) * (mlp_seconds - seconds)
+
+    def _least_recomputing(self, too_full: Callable[[Savings], list[bool]]) -> Savings:
+        if not any(too_full(Savings())):
+            return Savings()
+        every_block = self._within(self.blocks, None)
+        found = Savings(cheap_layers=every_block)
+        if any(too_full(found)):
+            if self._mlps_come_before_blocks():
+                found = replace(found, mlps=every_block)
+            checkpointed = fewest_blocks(self.blocks, lambda some: too_full(replace(found, checkpointed=some)))
+            found = replace(found, checkpointed=checkpointed)
+        if found.mlps:
+            left = _without(self.blocks, found.checkpointed)
+            found = replace(found, mlps=fewest_blocks(left, lambda some: too_full(replace(found, mlps=some))))
+        left = _without(self.blocks, found.checkpointed | found.mlps)
+        return replace(found, cheap_layers=fewest_blocks(left, lambda some: too_full(replace(found, cheap_layers=some))))

@@ -5,8 +5,9 @@
 # %% ../../nbs/step/casts.ipynb #fcbfd4c8
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 
 from ..model.hf_internals import LINEAR_TYPES
 from ..model.torch_internals import run_when_ready
+from ..model.without_data import autocast_dtype
+from .familiar import awaits_gradient
 from .overrides import is_overridden, overriding
 from .precision import Precision
 
@@ -21,6 +24,9 @@ from .precision import Precision
 __all__ = []
 
 # %% ../../nbs/step/casts.ipynb #1bb444cd
+_CAST = "weight", "bias"
+
+
 def _is_cast(weight: object) -> bool:
     return type(weight) is nn.Parameter and weight.requires_grad and weight.dtype == torch.float32
 
@@ -36,22 +42,37 @@ def casting_layers(core: nn.Module) -> list[nn.Module]:
     ]
 
 # %% ../../nbs/step/casts.ipynb #cb454f24
+def _add_gradient(weight: Tensor, copy: Tensor) -> None:
+    grad, copy.grad = copy.grad, None
+    if grad is not None:
+        weight.grad = grad.to(weight.dtype) if weight.grad is None else weight.grad.add_(grad)
+
+
 class WeightCasts:
     """The 16-bit copies of one step."""
 
-    def __init__(self) -> None:
+    def __init__(self, adds_gradients: bool = False) -> None:
+        self.adds_gradients = adds_gradients  # Only for a step that calls `backward` itself
         self.copies: dict[tuple[Tensor, torch.dtype], Tensor] = {}
 
     def of(self, weight: Tensor) -> Tensor:
         """`weight` in the type that autocast is set to. A gradient passes through to `weight`."""
-        key = weight, Precision.in_force(weight.device).compute_dtype(weight)
+        key = weight, autocast_dtype(weight.device.type) or weight.dtype
         if key[1] == weight.dtype:  # The model has turned autocast off for this layer.
             return weight
-        if key not in self.copies:
-            with torch.enable_grad():  # Reentrant checkpointing first runs a block without gradients.
-                self.copies[key] = weight.to(key[1])
-            run_when_ready(self.copies[key])
-        return self.copies[key]
+        if (copy := self.copies.get(key)) is None:
+            copy = self.copies[key] = self.make_copy(*key)
+        return copy
+
+    def make_copy(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.adds_gradients and weight.requires_grad and not awaits_gradient(weight):
+            copy = weight.detach().to(dtype).requires_grad_()
+            copy.register_post_accumulate_grad_hook(partial(_add_gradient, weight))
+            return copy
+        with torch.enable_grad():  # Reentrant checkpointing first runs a block without gradients.
+            copy = weight.to(dtype)
+        run_when_ready(copy)
+        return copy
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -64,12 +85,12 @@ class WeightCasts:
             torch.set_autocast_cache_enabled(was_caching)
             self.copies.clear()
 
-    def serving(self, layer: nn.Module, names: Sequence[str]) -> AbstractContextManager[None]:
-        """Let the layer's `forward` find the copies in place of its parameters `names`."""
+    def serving(self, layer: nn.Module) -> AbstractContextManager[None]:
+        """Let the layer's `forward` find the copies in place of its parameters."""
         forward: Callable[..., Tensor] = layer.forward
 
         def forward_on_copies(*args: Any, **kwargs: Any) -> Tensor:
-            copies = {name: self.of(weight) for name in names if _is_cast(weight := getattr(layer, name))}
+            copies = {name: self.of(weight) for name in _CAST if _is_cast(weight := getattr(layer, name))}
             vars(layer).update(copies)  # An attribute hides a parameter, which stays registered.
             try:
                 return forward(*args, **kwargs)

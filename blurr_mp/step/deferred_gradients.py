@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..model.hf_internals import LINEAR_TYPES
-from ..model.torch_internals import has_gradient_hooks
-from .familiar import has_computed_weight, oddity
+from .familiar import awaits_gradient, has_computed_weight, oddity
 from .overrides import overriding
 from .precision import Precision
+from .saved import Saved
 
 # %% auto #0
 __all__ = []
@@ -56,10 +56,7 @@ class BlockGradients(NamedTuple):
 def _can_defer(layer: Any) -> bool:
     if type(layer) not in LINEAR_TYPES or oddity(layer) or has_computed_weight(layer):
         return False
-    if not layer.weight.requires_grad:
-        return False
-    # A hook on a weight must see its gradient arrive. In a dry run the only hooks are the planner's.
-    return bool(layer.weight.is_meta or not has_gradient_hooks(layer.weight))
+    return bool(layer.weight.requires_grad) and not awaits_gradient(layer.weight)
 
 # %% ../../nbs/step/deferred_gradients.ipynb #1153fd82
 class DeferredGradients:
@@ -67,34 +64,32 @@ class DeferredGradients:
 
     def __init__(self) -> None:
         self.queue: deque[BlockGradients] = deque()
-        self.cast_weights: dict[nn.Module, Tensor] = {}  # As autocast does, each weight is cast once a step.
 
     @contextmanager
     def deferring(self, block: nn.Module) -> Iterator[None]:
         """Put off the weight gradients of the linear layers in `block`."""
         with ExitStack() as stack:
             for layer in filter(_can_defer, block.modules()):
-                stack.enter_context(overriding(layer, partial(self._forward, block, layer)))
+                stack.enter_context(overriding(layer, partial(self._forward, block, layer, layer.weight)))
             yield
 
-    def _forward(self, block: nn.Module, layer: Any, inputs: Tensor) -> Tensor:
+    def _forward(self, block: nn.Module, layer: Any, param: Tensor, inputs: Tensor) -> Tensor:
         if not (inputs.requires_grad and torch.is_grad_enabled()):
             result: Tensor = type(layer).forward(layer, inputs)
             return result
-        dtype = Precision.in_force(inputs.device).compute_dtype(layer.weight)
-        if layer not in self.cast_weights:
-            self.cast_weights[layer] = layer.weight.detach().to(dtype)
-        weight = self.cast_weights[layer]
+        dtype = Precision.in_force(inputs.device).compute_dtype(param)
+        weight = layer.weight.detach().to(dtype)  # In a step, the layer shows its 16-bit copy already.
         is_transposed = not isinstance(layer, nn.Linear)  # As GPT-2's `Conv1D` is
         rows = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
+        kept = [Saved(rows)]  # Popped by the hook, which itself lives as long as the graph
         output = F.linear(rows, weight.T if is_transposed else weight, layer.bias)
-        kept = [rows.detach()]  # Popped by the hook, which itself lives as long as the graph
 
         def queue_gradient(grad: Tensor) -> None:
-            if not (self.queue and self.queue[-1].takes(block, layer.weight)):
+            if not (self.queue and self.queue[-1].takes(block, param)):
                 self.queue.append(BlockGradients(block, []))
-            left, right = (kept.pop(), grad) if is_transposed else (grad, kept.pop())
-            self.queue[-1].gradients.append(WeightGradient(layer.weight, left.T, right))
+            saved_rows = kept.pop().read()
+            left, right = (saved_rows, grad) if is_transposed else (grad, saved_rows)
+            self.queue[-1].gradients.append(WeightGradient(param, left.T, right))
 
         output.register_hook(queue_gradient)
         return output.view(*inputs.shape[:-1], -1)

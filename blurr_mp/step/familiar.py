@@ -10,9 +10,9 @@ from functools import partial
 from traceback import walk_tb
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..model.torch_internals import hook_tables
+from ..model.torch_internals import has_gradient_hooks, hook_tables
 
 # %% auto #0
 __all__ = []
@@ -57,6 +57,11 @@ def comes_from_stock_code(error: BaseException) -> bool:
 def has_computed_weight(module: nn.Module) -> bool:
     """Whether `module.weight` is no parameter, but is made from others before each call."""
     return hasattr(module, "weight") and "weight" not in dict(module.named_parameters(recurse=False))
+
+
+def awaits_gradient(weight: Tensor) -> bool:
+    """Whether a hook must see the gradient of `weight` arrive. In a dry run the only hooks are the planner's."""
+    return has_gradient_hooks(weight) and not weight.is_meta
 
 
 def oddity(module: nn.Module) -> str | None:

@@ -49,11 +49,12 @@ class _Adapt(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, down: Tensor, up: Tensor, factors: _Factors) -> tuple[Tensor, Tensor, Tensor]:
         rows = _rows(inputs)
         cast, mask = rows.to(factors.down.dtype), None
-        narrower = cast if cast.itemsize < rows.itemsize else rows
+        kept = inputs if inputs.is_contiguous() else rows  # Only `inputs` can be traced to the norm that made it.
+        kept = cast if cast.itemsize < rows.itemsize else kept
         if factors.dropout:
             cast, mask = torch.native_dropout(cast, factors.dropout, True)
         thin = torch.mm(cast, factors.down.T)
-        ctx.save_for_backward(narrower if down.requires_grad else None, mask, thin, factors.down, factors.up)
+        ctx.save_for_backward(kept if down.requires_grad else None, mask, thin, factors.down, factors.up)
         ctx.scale, ctx.kept_share, ctx.shape = factors.scale, 1 - factors.dropout, inputs.shape
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(thin)
@@ -64,13 +65,14 @@ class _Adapt(torch.autograd.Function):
     def backward(ctx: Any, grad_inputs: Tensor | None, grad_result: Tensor, _: None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("A fused LoRA layer has no second derivative. Give fuse=False to use create_graph=True.")
-        rows, mask, thin, down, up = ctx.saved_tensors
+        kept, mask, thin, down, up = ctx.saved_tensors
         wants_inputs, wants_down, wants_up, _ = ctx.needs_input_grad
         grad_result = _rows(grad_result)
         grad_up = _product(grad_result.T, thin, ctx.scale) if wants_up else None
         grad_thin = _product(grad_result, up, ctx.scale / ctx.kept_share)
         grad_down = None
         if wants_down:
+            rows = _rows(kept)
             grad_down = torch.mm(grad_thin.T, (rows if mask is None else rows * mask).to(down.dtype))
         if wants_inputs and grad_inputs is not None:
             grad_inputs = grad_inputs.contiguous()
@@ -129,7 +131,7 @@ class FusedLora:
         self.casts = casts if type(self.down.weight) is nn.Parameter else None
 
     def _cast(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        return (self.casts.of(weight) if self.casts else weight).detach().to(dtype)
+        return (self.casts.of(weight) if self.casts else weight).to(dtype)
 
     def __call__(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
         dropout = getattr(self.dropout, "p", 0.0) if self.dropout.training else 0.0
@@ -139,7 +141,8 @@ class FusedLora:
         dtype = precision.compute_dtype(down)
         if precision.autocast and type(self.base) in LINEAR_TYPES:
             inputs = inputs.to(dtype)  # Autocast would make this copy for the base.
-        factors = _Factors(self._cast(down, dtype), self._cast(up, dtype), self.layer.scaling[self.name], dropout)
+        down, up = self._cast(down, dtype), self._cast(up, dtype)
+        factors = _Factors(down.detach(), up.detach(), self.layer.scaling[self.name], dropout)
         passed, receipt, thin = _Adapt.apply(inputs, down, up, factors)
         return _Add.apply(self.base(passed if inputs.requires_grad else inputs), receipt, thin, factors)
 

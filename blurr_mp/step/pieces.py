@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..model.units import Unit
 from .probing import Probe, ThinLinear, agree, describe, sample, takes_one_argument
+from .saved import Saved
 
 # %% auto #0
 __all__ = []
@@ -66,21 +67,11 @@ def can_run_in_pieces(core: nn.Module, blocks: Iterable[Unit]) -> bool:
     return all(mlps_of(core.get_submodule(unit.name)) for unit in blocks)
 
 # %% ../../nbs/step/pieces.ipynb #75dd26f9
-class _Save(torch.autograd.Function):
-    """A node outside the graph, which only holds a saved tensor."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tensor: Tensor) -> Tensor:
-        ctx.save_for_backward(tensor)
-        return torch.empty_like(anchor)
-
-
 class _SavedPieces:
     """The pieces of one input, for the backward pass."""
 
     def __init__(self, hidden: Tensor, n_tokens: int) -> None:
-        anchor = torch.empty(0, device="cpu", requires_grad=True)
-        self.holder = _Save.apply(anchor, hidden.detach())
+        self.hidden = Saved(hidden.detach())
         self.n_tokens = n_tokens
         self.waiting: dict[int, Tensor] = {}
 
@@ -89,8 +80,7 @@ class _SavedPieces:
 
     def _take(self, number: int) -> Tensor:
         if number not in self.waiting:  # A checkpoint gives a saved tensor only once in each backward pass.
-            (hidden,) = self.holder.grad_fn.saved_tensors
-            self.waiting = dict(enumerate(_tokens_in_pieces(hidden, self.n_tokens)))
+            self.waiting = dict(enumerate(_tokens_in_pieces(self.hidden.read(), self.n_tokens)))
         return self.waiting.pop(number)
 
 

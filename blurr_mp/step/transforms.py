@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -19,6 +21,7 @@ from ..model.checkpoint_internals import checkpoints_itself, own_checkpoints_wit
 from ..model.placing import keeping_current_device
 from ..model.units import Unit
 from .casts import WeightCasts, casting_layers
+from .cheap_layers import recomputing_cheap_layers
 from .deferred_gradients import DeferredGradients
 from .fused_layers import fused_forwards
 from .head import Head, skipping
@@ -34,6 +37,15 @@ __all__ = []
 Context = AbstractContextManager[object]
 
 
+class Recompute(IntEnum):
+    """How much of a block runs again in the backward pass. Each level includes those before it."""
+
+    NOTHING = 0
+    CHEAP_LAYERS = 1  # Norms and activations
+    MLP = 2
+    BLOCK = 3
+
+
 @dataclass(frozen=True, kw_only=True)
 class StepSetup:
     """How one step is to run."""
@@ -43,6 +55,7 @@ class StepSetup:
     mlp_tokens: int | None = None  # The most tokens that a checkpointed block's MLP takes at once
     tensor_split: TensorSplit | None = None
     deferred: Mapping[int, DeferredGradients] = field(default_factory=dict)  # For each block that defers, its queue
+    recomputed: Mapping[int, Recompute] = field(default_factory=dict)  # For each block that recomputes only a part
     checkpointed: Collection[int] = ()
     inputs_on_host: Collection[int] = ()  # Those of them whose input waits on the host for the backward pass
     within_checkpoint: Callable[[], Context] = nullcontext  # Entered for each run of what is checkpointed
@@ -70,6 +83,26 @@ def _is_recomputed(block: nn.Module, number: int, setup: StepSetup) -> bool:
     return number in setup.checkpointed or checkpoints_itself(block)
 
 
+def _recomputes_part(level: Recompute, number: int, setup: StepSetup) -> bool:
+    return setup.recomputed.get(number, Recompute.NOTHING) >= level and torch.is_grad_enabled()
+
+
+def recompute_cheap_layers(block: nn.Module, number: int, setup: StepSetup) -> Context:
+    """Keep no output of a norm or an activation."""
+    if not _recomputes_part(Recompute.CHEAP_LAYERS, number, setup):
+        return nullcontext()
+    return recomputing_cheap_layers(block, setup.within_checkpoint)
+
+
+def checkpoint_mlp(block: nn.Module, number: int, setup: StepSetup) -> Context:
+    """Keep only the input of the block's MLP. Attention, which is dear on long rows, does not run again."""
+    if not _recomputes_part(Recompute.MLP, number, setup):
+        return nullcontext()
+    within_checkpoint = _weakly(setup.within_checkpoint)
+    checkpointed = partial(checkpoint, use_reentrant=False, context_fn=lambda: (nullcontext(), within_checkpoint()))
+    return _overriding_all({mlp: partial(checkpointed, mlp.forward) for mlp in mlps_of(block)})
+
+
 def run_mlp_in_pieces(block: nn.Module, number: int, setup: StepSetup) -> Context:
     """Never hold the widest activations of a long row whole."""
     if setup.mlp_tokens is None or not _is_recomputed(block, number, setup):
@@ -95,7 +128,9 @@ def slice_layers(block: nn.Module, number: int, setup: StepSetup) -> Context:
 
 def defer_weight_gradients(block: nn.Module, number: int, setup: StepSetup) -> Context:
     """Leave the weight gradients for a moment when the device would be idle."""
-    return setup.deferred[number].deferring(block) if number in setup.deferred else nullcontext()
+    if number not in setup.deferred or _is_recomputed(block, number, setup):  # They would keep what it has dropped.
+        return nullcontext()
+    return setup.deferred[number].deferring(block)
 
 
 def checkpoint_block(block: nn.Module, number: int, setup: StepSetup) -> Context:
@@ -124,6 +159,8 @@ def send_input_to_host(block: nn.Module, number: int, setup: StepSetup) -> Conte
 # %% ../../nbs/step/transforms.ipynb #707f937f
 BlockTransform = Callable[[nn.Module, int, StepSetup], Context]
 BLOCK_TRANSFORMS: list[BlockTransform] = [
+    recompute_cheap_layers,
+    checkpoint_mlp,
     run_mlp_in_pieces,
     fuse_layers,
     slice_layers,
@@ -166,6 +203,5 @@ def transformed(core: nn.Module, blocks: Iterable[Unit], setup: StepSetup) -> It
             assert unit.block is not None
             stack.enter_context(_transformed_block(core.get_submodule(unit.name), unit.block, setup))
         for layer in layers:
-            defers = bool(setup.deferred) and is_overridden(layer)  # It then has a copy of its weight already.
-            stack.enter_context(setup.casts.serving(layer, ["bias"] if defers else ["weight", "bias"]))
+            stack.enter_context(setup.casts.serving(layer))
         yield

@@ -47,6 +47,7 @@ from ...planning.schedules.timeline import Action
 from ...planning.workload import RowsToCut, Shape
 from ...step.batches import Batch, join_rows
 from ...step.calling import Caller, Output, call_whole
+from ...step.casts import WeightCasts
 from ...step.deferred_gradients import DeferredGradients
 from ...step.head import Head, fusable_head
 from ...step.router_loss import RouterLoss
@@ -112,7 +113,8 @@ class _PlacedEngine(Engine):
 
     def prepare(self, request: Request) -> None:
         self.structure = read_structure(request.model)
-        costs = Costs(request.model, replace(request.job, may_fuse=self._will_be_fusable()), self.speeds)
+        job = replace(request.job.in_one_process(), may_fuse=self._will_be_fusable())
+        costs = Costs(request.model, job, self.speeds)
         choices = self._choices_to_plan()
         # On one device there is no pipeline to fill, and micro-batches serve only to shed padding.
         sheds_padding = len(self.placement.devices) == 1 and choices.micro_batches is None and request.job.padded
@@ -230,7 +232,9 @@ class OneProcessEngine(_PlacedEngine):
         return StepSetup(
             fused_head=fusable_head(self.core, self.structure) if fuses else None,
             fuses_layers=self.fuses_layers,
+            casts=WeightCasts(adds_gradients=self.fuses_layers and scoring.has_backward),
             deferred=queues,
+            recomputed=self.recomputed_in_part,
             checkpointed=self.checkpointed_blocks,
             mlp_tokens=self.mlp_tokens,
             inputs_on_host=self.inputs_on_host,

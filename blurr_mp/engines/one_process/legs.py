@@ -19,7 +19,7 @@ _MOST_LAUNCHES = 800  # In a leg. The rest of the queue allows for blocks that d
 
 
 def legs_needed(segment: Segment, has_backward: bool) -> int:
-    launches = max(segment.forward_launches, segment.backward_launches if has_backward else 0)
+    launches = max(segment.forward_cost(0)[1], segment.backward_launches if has_backward else 0)
     return max(ceil(launches / _MOST_LAUNCHES), 1)
 
 

@@ -176,6 +176,7 @@ class SpreadModel:
             mlp_tokens=execution.mlp_tokens,
             inputs_on_host=execution.savings.inputs_on_host if recomputes else frozenset(),
             tensor_split=self.partition.split,
+            recomputed=execution.savings.recomputed_in_part if recomputes else {},
             checkpointed=self.plan.checkpointed_blocks if recomputes else (),
             within_checkpoint=group.without_switching if group else nullcontext,
         )

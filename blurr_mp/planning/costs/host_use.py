@@ -16,6 +16,7 @@ from ...model.weights import frozen_parts, weight_bytes
 from .ledger import allocated
 from .segments import Segment
 from ..speeds import Speeds
+from ...step.transforms import Recompute
 
 # %% auto #0
 __all__ = []
@@ -25,10 +26,27 @@ __all__ = []
 class Savings:
     """The blocks on which memory is saved, by each means."""
 
+    cheap_layers: frozenset[int] = frozenset()  # Their norms and activations are recomputed.
+    mlps: frozenset[int] = frozenset()  # So are their MLPs.
     checkpointed: frozenset[int] = frozenset()
     inputs_on_host: frozenset[int] = frozenset()  # Of the checkpointed ones
     waiting: frozenset[int] = frozenset()
     window_size: int = 2  # How many of the waiting blocks a device holds at once
+
+    @property
+    def recomputes(self) -> bool:
+        return bool(self.cheap_layers or self.mlps or self.checkpointed)
+
+    def level_of(self, block: int) -> Recompute:
+        if block in self.checkpointed:
+            return Recompute.BLOCK
+        if block in self.mlps:
+            return Recompute.MLP
+        return Recompute.CHEAP_LAYERS if block in self.cheap_layers else Recompute.NOTHING
+
+    @property
+    def recomputed_in_part(self) -> dict[int, Recompute]:
+        return {block: self.level_of(block) for block in sorted((self.cheap_layers | self.mlps) - self.checkpointed)}
 
 
 class HostBytes(NamedTuple):

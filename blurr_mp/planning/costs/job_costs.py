@@ -5,10 +5,10 @@
 # %% ../../../nbs/planning/costs/job_costs.ipynb #be28133e
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -19,16 +19,16 @@ from ...model.attention import AttentionCall
 from ...model.hf_internals import attention_name
 from ...model.structure import fingerprint, read_structure
 from ...model.weights import gradient_bytes, weight_bytes
-from .host_use import HostUse
+from .host_use import HostUse, Savings
 from .ledger import UnitCost, allocated
 from .segments import Segment, UnitInSegment, make_segment
-from .tracing import BlockMode, TraceSettings, trace
+from .tracing import TraceSettings, trace
 from ..job import Job
 from ..optimizers import OptimizerCost
 from ..speeds import Speeds
 from ...step.pieces import can_run_in_pieces
 from ...step.tensor_split import TensorGroup, TensorSplit
-from ...step.transforms import BLOCK_TRANSFORMS
+from ...step.transforms import BLOCK_TRANSFORMS, Recompute
 
 # %% auto #0
 __all__ = []
@@ -96,7 +96,7 @@ class Costs:
         self.self_checkpointed = any(getattr(module, "gradient_checkpointing", False) for module in core.modules())
         self.mlp_tokens: int | None = None  # The most that a checkpointed block's MLP takes at once
         self._fingerprint = fingerprint(core)
-        self._traces: dict[tuple[int, BlockMode, bool], list[UnitCost]] = {}  # Hashing the fingerprint is slow.
+        self._traces: dict[tuple[int, TraceSettings], list[UnitCost]] = {}  # Hashing the fingerprint is slow.
         self._weights = self._size_weights()
         self._tied = [weight for weight in self._weights if weight.gradient_bytes and len(weight.users) > 1]
 
@@ -164,19 +164,26 @@ class Costs:
                     filled = 0
         return found | {position: max(found.get(position, 0), filled)}
 
-    def units(self, rows: int, mode: BlockMode = BlockMode.PLAIN, keeps_casts: bool = True) -> list[UnitCost]:
+    def units(
+        self, rows: int, recompute: Recompute = Recompute.NOTHING, *, defers: bool = False, keeps_casts: bool = True
+    ) -> list[UnitCost]:
         """By position, for a micro-batch of `rows`. Unless the step `keeps_casts`, they go with its activations."""
-        keeps_casts = keeps_casts or self.job.precision.autocast is None
-        if (rows, mode, keeps_casts) not in self._traces:
+        is_whole = recompute is Recompute.BLOCK
+        settings = TraceSettings(
+            recompute=recompute,
+            defers=defers and not is_whole,
+            tp=self.tp,
+            keeps_casts=keeps_casts or self.job.precision.autocast is None,
+            mlp_tokens=self.mlp_tokens if is_whole else None,
+        )
+        if (rows, settings) not in self._traces:
             job = replace(self.job.with_sizes(rows=rows), optimizer=OptimizerCost())  # A trace has no optimizer.
             job = replace(job, unfused_attention=job.unfused_attention or None)
-            mlp_tokens = self.mlp_tokens if mode is BlockMode.CHECKPOINTED else None
-            settings = TraceSettings(mode=mode, tp=self.tp, keeps_casts=keeps_casts, mlp_tokens=mlp_tokens)
             key = self._fingerprint, job, self.speeds, settings, tuple(BLOCK_TRANSFORMS)
             if key not in _TRACES:
                 _TRACES[key] = trace(self.core, self.structure, job, self.speeds, **settings._asdict())
-            self._traces[rows, mode, keeps_casts] = _TRACES[key]
-        return self._traces[rows, mode, keeps_casts]
+            self._traces[rows, settings] = _TRACES[key]
+        return self._traces[rows, settings]
 
     @cached_property
     def attention_calls(self) -> list[AttentionCall]:
@@ -241,15 +248,14 @@ class Costs:
         self,
         stages: Sequence[int],
         rows: int,
-        checkpointed: Collection[int] = (),
-        defers: bool = False,
+        savings: Savings = Savings(),
         *,
+        defers: bool = False,
         keeps_casts: bool = True,
-        inputs_on_host: Collection[int] = (),  # Of the checkpointed blocks
     ) -> list[Segment]:
         """For a micro-batch of `rows`, given the stage of each position."""
-        costs = self._mixed(stages, rows, checkpointed, BlockMode.DEFERRED if defers else BlockMode.PLAIN, keeps_casts)
-        for position in (self.structure.block_positions[block] for block in inputs_on_host):
+        costs = self._mixed(stages, savings, partial(self.units, rows, defers=defers, keeps_casts=keeps_casts))
+        for position in (self.structure.block_positions[block] for block in savings.inputs_on_host):
             costs[position - 1] = costs[position - 1].with_output(saved=False)
             costs[position] = _with_input_fetched(costs[position], costs[position - 1].output)
         found: list[Segment] = []
@@ -263,23 +269,22 @@ class Costs:
         return found
 
     def _mixed(
-        self, stages: Sequence[int], rows: int, checkpointed: Collection[int], mode: BlockMode, keeps_casts: bool
+        self, stages: Sequence[int], savings: Savings, traced: Callable[[Recompute], list[UnitCost]]
     ) -> list[UnitCost]:
-        """By position, with some blocks checkpointed. Whether an output is kept is up to the unit that reads it."""
-        plain = self.units(rows, mode, keeps_casts)
-        if not checkpointed:
-            return plain
-        costs, recomputed = list(plain), self.units(rows, BlockMode.CHECKPOINTED, keeps_casts)
-        chosen = {self.structure.block_positions[block] for block in checkpointed}
-        is_read_by_checkpoint = False
-        for position in reversed(range(len(self.structure.units))):
-            is_read_by_checkpoint &= stages[position] == stages[position + 1]
-            if self.structure.units[position].block is None:
-                costs[position] = recomputed[position] if is_read_by_checkpoint else plain[position]
+        """By position, where blocks recompute different amounts. Whether an output is kept is up to its reader."""
+        costs = list(traced(Recompute.NOTHING))
+        if not savings.recomputes:
+            return costs
+        traced, reader = cache(traced), Recompute.NOTHING
+        for position, unit in reversed(list(enumerate(self.structure.units))):
+            if stages[position] != stages[position + 1]:
+                reader = Recompute.NOTHING
+            if unit.block is None:
+                costs[position] = traced(reader)[position]
                 continue
-            cost = recomputed[position] if position in chosen else plain[position]
-            costs[position] = cost.with_output(saved=is_read_by_checkpoint or plain[position].output_saved)
-            is_read_by_checkpoint = position in chosen
+            is_kept = reader is Recompute.BLOCK or traced(reader)[position].output_saved
+            reader = savings.level_of(unit.block)
+            costs[position] = traced(reader)[position].with_output(saved=is_kept)
         return costs
 
     @cached_property

@@ -6,6 +6,8 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -49,6 +51,7 @@ class UnitCost:
     forward: Pass = field(default_factory=Pass)
     backward: Pass = field(default_factory=Pass)
     weights: Pass = field(default_factory=Pass)
+    casting: Pass = field(default_factory=Pass)  # The time for its `casts`, which only a step's first micro-batch takes
     inputs: int = 0  # Bytes of all its arguments
     input_gradients: int = 0
     input_saved: bool = False  # Whether its hidden states last until the backward pass
@@ -128,6 +131,15 @@ class Ledger(TorchDispatchMode):
     def book_kernel(self, flops: float, n_bytes: int, dtype: torch.dtype) -> None:
         self.current.seconds += self.speeds.kernel_seconds(flops, n_bytes, dtype.itemsize)
         self.current.launches += 1
+
+    @contextmanager
+    def once_a_step(self) -> Iterator[None]:
+        """Book the time of what happens inside as the unit's `casting`, and its memory as usual."""
+        current, seconds, launches = self.current, self.current.seconds, self.current.launches
+        yield
+        self.unit.casting.seconds += current.seconds - seconds
+        self.unit.casting.launches += current.launches - launches
+        current.seconds, current.launches = seconds, launches
 
     def note_attention(self, call: AttentionCall) -> None:
         self.unit.attention.append(call)

@@ -183,6 +183,8 @@ class _Replay:
 
     def weights(self, segments: Sequence[Segment], index: int, micro_batch: int) -> None:
         device = self.devices[segments[index].stage]
+        if not device.deferred:  # The order was made before blocks were checkpointed, which then defer nothing.
+            return
         work, of_micro_batch = device.deferred.popleft()
         if self._makes_gradients(of_micro_batch):
             device.gradients += work.gradients

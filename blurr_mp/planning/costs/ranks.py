@@ -37,13 +37,7 @@ class RankCosts:
 
     def segments(self, savings: Savings) -> list[Segment]:
         """One for each stage."""
-        return self.costs.segments(
-            self.stages,
-            self.rows,
-            savings.checkpointed,
-            keeps_casts=not self.layout.shard,
-            inputs_on_host=savings.inputs_on_host,
-        )
+        return self.costs.segments(self.stages, self.rows, savings, keeps_casts=not self.layout.shard)
 
     def host_bytes(self, segments: Sequence[Segment], rank: int, savings: Savings, *, offload: bool) -> HostBytes:
         """What a pipeline rank keeps on the host."""
@@ -94,6 +88,7 @@ class RankTimes:
         by_rank = [segments[rank :: layout.pp] for rank in range(layout.pp)]
         self.work = max(sum(segment.seconds for segment in own) for own in by_rank)
         self.host = max(sum(segment.launches for segment in own) for own in by_rank) * speeds.launch_seconds
+        self.casting = max(sum(segment.casting_seconds for segment in own) for own in by_rank)
         summed_bytes = max(sum(segment.reductions for segment in own) for own in by_rank)
         self.tensor_sums = self._all_reduce(summed_bytes, layout.tp, span=layout.tp)
         link = speeds.link_bytes if layout.ranks <= ranks_per_node else speeds.network_bytes
@@ -133,4 +128,5 @@ class RankTimes:
             averaging = max(traffic - turn / 2, _NOT_HIDDEN * traffic)
 
         turns = self.rank_costs.micro_batches + (layout.pp - 1) / layout.interleave
-        return turns * turn + averaging + self.rank_costs.costs.optimizer_seconds(gradients / layout.shards, offload)
+        stepping = self.rank_costs.costs.optimizer_seconds(gradients / layout.shards, offload)
+        return self.casting + turns * turn + averaging + stepping

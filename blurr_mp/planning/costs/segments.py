@@ -33,6 +33,8 @@ class Segment:
     backward_seconds: float = 0.0
     forward_launches: int = 0
     backward_launches: int = 0
+    casting_seconds: float = 0.0  # Added to the first micro-batch's forward pass
+    casting_launches: int = 0
     received: int = 0  # From the segment before
     returned: int = 0  # To it, in backward
     held: int = 0  # From the end of a micro-batch's forward pass to its backward pass
@@ -59,7 +61,13 @@ class Segment:
 
     @property
     def launches(self) -> int:
-        return self.forward_launches + self.backward_launches
+        return self.forward_launches + self.backward_launches + sum(work.launches for work in self.deferred)
+
+    def forward_cost(self, micro_batch: int) -> tuple[float, int]:
+        """The seconds and the launches of that micro-batch's forward pass."""
+        if micro_batch > 0:
+            return self.forward_seconds, self.forward_launches
+        return self.forward_seconds + self.casting_seconds, self.forward_launches + self.casting_launches
 
     def with_rows(self, rows: int) -> Segment:
         """For a smaller micro-batch: what it holds shrinks in proportion, and its passing peaks are taken to stay."""
@@ -100,6 +108,8 @@ def _add_forward(segment: Segment, costs: Sequence[UnitCost], fetched: int) -> N
         segment.lingering += cost.lingering
         segment.forward_seconds += cost.forward.seconds
         segment.forward_launches += cost.forward.launches
+        segment.casting_seconds += cost.casting.seconds
+        segment.casting_launches += cost.casting.launches
         segment.casts += cost.casts
         segment.reductions += cost.reductions
         segment.has_backward |= cost.has_backward

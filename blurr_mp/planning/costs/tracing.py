@@ -8,7 +8,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from enum import Enum
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -34,22 +33,17 @@ from ...step.deferred_gradients import DeferredGradients
 from ...step.head import fusable_head
 from ...step.masks import send_inputs
 from ...step.tensor_split import TensorGroup, TensorSplit
-from ...step.transforms import StepSetup, transformed
+from ...step.transforms import Recompute, StepSetup, transformed
 
 # %% auto #0
 __all__ = []
 
 # %% ../../../nbs/planning/costs/tracing.ipynb #f1415cff
-class BlockMode(Enum):
-    PLAIN = "plain"
-    CHECKPOINTED = "checkpointed"
-    DEFERRED = "deferred"  # With its weight gradients put off
-
-
 class TraceSettings(NamedTuple):
     """How the blocks run in a trace."""
 
-    mode: BlockMode
+    recompute: Recompute = Recompute.NOTHING
+    defers: bool = False  # Whether weight gradients are put off
     tp: int = 1
     keeps_casts: bool = True
     mlp_tokens: int | None = None
@@ -83,6 +77,20 @@ class _NoCasts(WeightCasts):
 def _note_gradient(ledger: Ledger, param: Tensor) -> None:
     # No method of the trace: a cycle through such a hook is never collected, and would keep the real blocks alive.
     ledger.current.new_gradients += allocated(gradient_bytes(param))
+
+
+class _BookedCasts(WeightCasts):
+    def __init__(self, ledger: Ledger, adds_gradients: bool) -> None:
+        super().__init__(adds_gradients)
+        self.ledger = ledger
+
+    def make_copy(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        ledger = self.ledger
+        with ledger.once_a_step():
+            copy = super().make_copy(weight, dtype)
+        if copy.is_leaf and copy.requires_grad:  # Its gradient will not pass the hook on `weight`.
+            copy.register_hook(lambda _: _note_gradient(ledger, weight))
+        return copy
 
 
 def _blank_batch(bare: Any, structure: Structure, job: Job) -> Batch:
@@ -207,16 +215,17 @@ class _Trace:
         self.watcher = _UnitWatcher(self.bare, structure, self.ledger, self.latest)
 
     def _setup(self, settings: TraceSettings) -> StepSetup:
-        every_block, mode = range(len(self.structure.blocks)), settings.mode
+        every_block, is_whole = range(len(self.structure.blocks)), settings.recompute is Recompute.BLOCK
         return StepSetup(
             fused_head=self.fused_head,
             fuses_layers=self.job.fuses_layers,
             mlp_tokens=settings.mlp_tokens,
             tensor_split=self.split,
-            deferred=dict.fromkeys(every_block, self.deferred) if mode is BlockMode.DEFERRED else {},
-            checkpointed=every_block if mode is BlockMode.CHECKPOINTED else (),
+            deferred=dict.fromkeys(every_block, self.deferred) if settings.defers else {},
+            recomputed={} if is_whole else dict.fromkeys(every_block, settings.recompute),
+            checkpointed=every_block if is_whole else (),
             within_checkpoint=lambda: self.accelerator,  # A backward pass leaves the mode.
-            casts=WeightCasts() if settings.keeps_casts else _NoCasts(),
+            casts=_BookedCasts(self.ledger, self.job.adds_gradients) if settings.keeps_casts else _NoCasts(),
         )
 
     def run(self, settings: TraceSettings) -> list[UnitCost]:
@@ -235,14 +244,14 @@ class _Trace:
             self.watcher.begin_forward(loss, [output])
             root = scoring.finish(batch, output, staged, setup.head).root
             del output
-            self.watcher.note_saved([*setup.casts.copies.values(), *self.deferred.cast_weights.values()])
+            self.watcher.note_saved(list(setup.casts.copies.values()))
             self.ledger.begin(loss, loss.backward)
             if root is not None:
                 loss.has_backward = True
                 root.backward()
             self._compute_deferred()
         for position in structure.block_positions:
-            costs[position].is_recomputed = settings.mode is BlockMode.CHECKPOINTED
+            costs[position].is_recomputed = settings.recompute is Recompute.BLOCK
         units = zip(structure.units, self.watcher.arguments, strict=True)
         found = [replace(costs[unit.traced_as], arguments=arguments) for unit, arguments in units]
         # The last block that ran was followed by the final norm, which may keep less of its input than a block does.

@@ -22,9 +22,10 @@ __all__ = []
 class SchedulePolicy:
     """The default is plain 1F1B."""
 
-    backlog: int = 0  # Micro-batches whose weight gradients a device may have waiting
+    backlog: float = 0  # Micro-batches whose weight gradients a device may have waiting
     in_flight: int | None = None  # Most micro-batches between their first forward and their last backward pass
-    forward_first: bool = False  # With a backlog, which of two ready passes a device takes
+    forward_first: bool = False  # With a backlog, whether forward passes get ahead
+    budgets: tuple[float, ...] = ()  # With a backlog, the bytes of activations that each device may hold
 
     @property
     def defers(self) -> bool:
@@ -39,4 +40,4 @@ class SchedulePolicy:
         if not self.defers:
             return one_f_one_b(segments, count, speeds, self.in_flight)
         timeline = Timeline(segments, count, speeds, self.in_flight)
-        return zero_bubble(timeline, backlog=self.backlog, forward_first=self.forward_first)
+        return zero_bubble(timeline, backlog=self.backlog, forward_first=self.forward_first, budgets=self.budgets)

@@ -71,7 +71,7 @@ class Timeline:
 
     def forward(self, index: int) -> None:
         segment, action = self.segments[index], Action(Kind.FORWARD, index, self.forwards[index])
-        self.book(action, [segment.stage], segment.forward_seconds, segment.forward_launches)
+        self.book(action, [segment.stage], *segment.forward_cost(action.micro_batch))
         self.forwards[index] += 1
 
     def backward(self, index: int) -> None:
@@ -121,7 +121,7 @@ def retimed(
             case Kind.RETURN:
                 timeline.book(action, both, segment.returned / speeds.link_bytes, launches=1)
             case Kind.FORWARD:
-                timeline.book(action, own, segment.forward_seconds, segment.forward_launches)
+                timeline.book(action, own, *segment.forward_cost(action.micro_batch))
             case Kind.BACKWARD:
                 timeline.book(action, own, segment.backward_seconds, segment.backward_launches)
                 deferred[segment.stage].extend(segment.deferred)
