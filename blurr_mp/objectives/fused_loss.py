@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..step.casts import WeightCasts
 from ..step.deferred_gradients import WeightGradient
 from ..step.head import Head, VocabShard
 from ..step.precision import Precision
@@ -74,10 +75,11 @@ class _Inject(torch.autograd.Function):
 class _CastHead:
     """The head's forward and backward pass, in the type that autocast would use."""
 
-    def __init__(self, head: nn.Linear) -> None:
+    def __init__(self, head: nn.Linear, casts: WeightCasts | None) -> None:
         self.head = head
         self.dtype = Precision.in_force(head.weight.device).compute_dtype(head.weight)
-        self.weight = head.weight.detach().to(self.dtype)
+        weight = casts.of(head.weight) if casts and head in casts.layers else head.weight
+        self.weight = weight.detach().to(self.dtype)
         self.bias = None if head.bias is None else head.bias.detach().to(self.dtype)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -134,7 +136,7 @@ class FusedTokenLoss:
         return torch.cat(losses)
 
     def _cast_head(self) -> _CastHead | None:
-        return None if self.head.fused is None else _CastHead(self.head.fused)
+        return None if self.head.fused is None else _CastHead(self.head.fused, self.head.casts)
 
     def _chunks(self, count: int) -> list[slice]:
         """Even without a target one empty chunk runs, so that the head gets a gradient, of zeros, as usual."""

@@ -119,22 +119,29 @@ def balanced_counts(
     return Division(block_work, block_sizes, extra_work, left).counts()
 
 
+def _counts_nearest_to(shares: Sequence[float], work: Sequence[float], spare: int) -> list[int]:
+    """Runs of blocks, each of about its share of work. None is empty, and at least `spare` blocks are left over."""
+    done, ends = list(accumulate(work, initial=0.0)), [0]
+    for run, goal in enumerate(accumulate(shares), start=1):
+        possible = range(ends[-1] + 1, len(work) - spare - (len(shares) - run) + 1)
+        ends.append(min((abs(done[end] - goal), end) for end in possible)[1])
+    return [end - start for start, end in pairwise(ends)]
+
+
 def folded_counts(costs: Costs, n_stages: int, *, rows: int) -> list[int]:
     """Blocks for each stop on the way down the stages and back up, by work alone. The head is on the first stage."""
-    work, positions = [cost.seconds for cost in costs.units(rows)], costs.structure.block_positions
-    block_work = [work[position] for position in positions]
-    outside = sum(work) - sum(block_work)
-    shares = [sum(work) / n_stages - (outside if stage == 0 else 0) for stage in range(n_stages)]
-    halves = [max(share, 0) / 2 for share in shares]
-    stops = [*halves[:-1], 2 * halves[-1], *reversed(halves[:-1])]
+    all_work = [cost.seconds for cost in costs.units(rows)]
+    work = [all_work[position] for position in costs.structure.block_positions]
+    shares = [sum(all_work) / n_stages] * n_stages
+    shares[0] = max(shares[0] - (sum(all_work) - sum(work)), 0)
+    shares = [share * sum(work) / sum(shares) for share in shares]
 
-    # Each stop ends at the block that is nearest to its share, and gets at least one.
-    done, scale = list(accumulate(block_work, initial=0.0)), sum(block_work) / sum(stops)
-    ends = [0]
-    for stop, goal in enumerate(accumulate(stops), start=1):
-        possible = range(ends[-1] + 1, len(positions) - (len(stops) - stop) + 1)
-        ends.append(min((abs(done[end] - scale * goal), end) for end in possible)[1])
-    return [end - start for start, end in pairwise(ends)]
+    down = _counts_nearest_to([share / 2 for share in shares[:-1]], work, spare=n_stages)
+    ends = list(accumulate(down, initial=0))
+    taken = [sum(work[start:end]) for start, end in pairwise(ends)]
+    left = [share - done for share, done in zip(shares, [*taken, 0.0], strict=True)]
+    up = _counts_nearest_to(left[:0:-1], work[ends[-1] :], spare=1)
+    return [*down, *up, len(work) - sum(down) - sum(up)]
 
 # %% ../../nbs/planning/balance.ipynb #fe59e854
 def balance(core: Any, structure: Structure, room: Sequence[int]) -> tuple[int, ...]:

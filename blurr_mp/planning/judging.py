@@ -166,7 +166,9 @@ class Judge:
             offload_optimizer=settings.offload,
             step_seconds=self._seconds(actions, segments),
             offloaded_blocks=sorted(savings.waiting),
-            _execution=Execution(stages=self.stages, segments=segments, savings=savings, policy=policy, actions=actions),
+            _execution=Execution(
+                stages=self.stages, segments=segments, savings=savings, policy=policy, actions=actions
+            ),
         )
         return self.search.with_host_bytes(plan, self._host_bytes(savings, segments))
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from math import ceil
 
 from .admission import Admission
@@ -27,7 +27,8 @@ __all__ = []
 # %% ../../nbs/planning/one_process.ipynb #e714db81
 _DISTINCT = 1.2  # The least ratio of two numbers of micro-batches that are both tried
 _MOST_COUNTS = 3  # That are tried for speed alone
-_EFFORT = 40_000
+_WITHIN_REACH = 1.1  # How much slower than the best plan a balanced map may be, and still be improved
+_EFFORT = 40_000  # For improving it
 
 
 class OneProcessSearch(Search):
@@ -106,7 +107,7 @@ class OneProcessSearch(Search):
             if not best.fits:
                 best = better(best, best_map(SchedulePolicy(in_flight=in_flight)))
         if best.fits and self._has_bubbles_to_fill(best):
-            best = better(best, self._filling_bubbles(MapSearch, count, offload), margin=0.005)
+            best = better(best, self._filling_bubbles(MapSearch, count, offload, best), margin=0.005)
             if self.choices.stages is None and has_blocks_to_spare(self):
                 best = better(best, self._filling_bubbles(FoldedMapSearch, count, offload, best), margin=0.02)
         return best
@@ -118,27 +119,32 @@ class OneProcessSearch(Search):
 
     def _policies(self, count: int) -> Iterator[SchedulePolicy]:
         """From the one that takes the most memory to the one that takes the least."""
-        longest_backlog, n_stages = max(min(count, most_replayed(self.n_stages) // 2), 2), self.n_stages
-        yield SchedulePolicy(backlog=longest_backlog, in_flight=2 * n_stages + 2, forward_first=True)
-        most_in_flight = {min(ceil(share * n_stages), count) for share in (2.25, 1.5, 1.25, 1, 0.75)}
+        backlog = max(min(count, most_replayed(self.n_stages) // 2), 2)
+        most_in_flight = {min(ceil(share * self.n_stages), count) for share in (2.5, 1.5, 1, 0.75)}
         for in_flight in sorted(most_in_flight, reverse=True):
-            yield SchedulePolicy(backlog=longest_backlog, in_flight=in_flight)
+            yield SchedulePolicy(backlog=backlog, in_flight=in_flight)
 
-    def _filling_bubbles(self, way: type[MapSearch], count: int, offload: bool, rival: Plan | None = None) -> Plan:
-        """Each policy is tried on the balanced map, and the map is then improved for the best."""
-        searches: list[MapSearch] = []
+    def _filling_bubbles(self, way: type[MapSearch], count: int, offload: bool, rival: Plan) -> Plan:
+        """Policies are tried on the balanced map, and the map is then improved for the best of them."""
+        searches: dict[SchedulePolicy, MapSearch] = {}
+
+        def fastest_with(*policies: SchedulePolicy) -> MapSearch:
+            for policy in policies:
+                searches.setdefault(policy, way(self, Settings(count, offload, policy), self.judge))
+            fastest = reduce(better, (search.first() for search in searches.values()))
+            return next(search for search in searches.values() if search.first() is fastest)
+
         for policy in self._policies(count):
-            searches.append(way(self, Settings(count, offload, policy), self.judge))
-            first = searches[-1].first()
-            if first.fits and not execution_of(first).savings.recomputes and not policy.forward_first:
+            chosen = fastest_with(policy)
+            if searches[policy].first().fits and not execution_of(searches[policy].first()).savings.recomputes:
                 break
-        chosen = searches[0]
-        for search in searches[1:]:
-            if better(chosen.first(), search.first()) is search.first():
-                chosen = search
-        if rival is not None and chosen.first().step_seconds > 1.1 * rival.step_seconds:
+        if chosen.first().step_seconds > _WITHIN_REACH * rival.step_seconds:
             return chosen.first()
-        return chosen.best(effort=_EFFORT)
+        policy = chosen.settings.policy
+        if len(searches) > 1 and policy.in_flight:
+            nearby = (in_flight for in_flight in (policy.in_flight - 1, policy.in_flight + 1) if 0 < in_flight <= count)
+            policy = fastest_with(*(replace(policy, in_flight=in_flight) for in_flight in nearby)).settings.policy
+        return fastest_with(replace(policy, forward_first=True)).best(_EFFORT)
 
     def can_fit(self) -> bool:
         """Only the leanest plan that the choices allow need be tried."""

@@ -163,4 +163,6 @@ class SavingsSearch:
             left = _without(self.blocks, found.checkpointed)
             found = replace(found, mlps=fewest_blocks(left, lambda some: too_full(replace(found, mlps=some))))
         left = _without(self.blocks, found.checkpointed | found.mlps)
-        return replace(found, cheap_layers=fewest_blocks(left, lambda some: too_full(replace(found, cheap_layers=some))))
+        return replace(
+            found, cheap_layers=fewest_blocks(left, lambda some: too_full(replace(found, cheap_layers=some)))
+        )

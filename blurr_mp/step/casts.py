@@ -5,7 +5,7 @@
 # %% ../../nbs/step/casts.ipynb #fcbfd4c8
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -54,6 +54,7 @@ class WeightCasts:
     def __init__(self, adds_gradients: bool = False) -> None:
         self.adds_gradients = adds_gradients  # Only for a step that calls `backward` itself
         self.copies: dict[tuple[Tensor, torch.dtype], Tensor] = {}
+        self.layers: set[nn.Module] = set()  # Whose weights get copies
 
     def of(self, weight: Tensor) -> Tensor:
         """`weight` in the type that autocast is set to. A gradient passes through to `weight`."""
@@ -75,8 +76,9 @@ class WeightCasts:
         return copy
 
     @contextmanager
-    def kept(self) -> Iterator[None]:
+    def kept(self, layers: Iterable[nn.Module] = ()) -> Iterator[None]:
         """The copies last as long as this does, and autocast keeps none of its own."""
+        self.layers = set(layers)
         was_caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:

@@ -68,7 +68,9 @@ class _Reshaped(NamedTuple):
         return self.recipe.result.reshape(self.shape)
 
 
-def _run_again(forward: Callable[[Tensor], Tensor], precision: Precision, within: Callable[[], Context], inputs: Tensor) -> Tensor:
+def _run_again(
+    forward: Callable[[Tensor], Tensor], precision: Precision, within: Callable[[], Context], inputs: Tensor
+) -> Tensor:
     with torch.no_grad(), precision.autocasting([inputs.device]), within():
         return forward(inputs)
 

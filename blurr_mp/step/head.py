@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..model.torch_internals import has_gradient_hooks
 from ..model.units import Structure
+from .casts import WeightCasts
 from .familiar import has_computed_weight, oddity
 from .overrides import overriding
 
@@ -35,6 +36,7 @@ class Head(NamedTuple):
 
     fused: nn.Linear | None = None  # The head, if it was skipped
     shard: VocabShard | None = None
+    casts: WeightCasts | None = None  # Of the step, for the weight of the head that was skipped
 
     def logits(self, output: Tensor) -> Tensor:
         """The logits of the whole vocabulary, from the output of a head that was not skipped."""

@@ -63,7 +63,7 @@ class StepSetup:
 
     @property
     def head(self) -> Head:
-        return Head(self.fused_head, self.tensor_split.vocabulary.shard if self.tensor_split else None)
+        return Head(self.fused_head, self.tensor_split.vocabulary.shard if self.tensor_split else None, self.casts)
 
 # %% ../../nbs/step/transforms.ipynb #39f1b1b1
 def _overriding_all(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Context:
@@ -191,10 +191,10 @@ def _transformed_block(block: nn.Module, number: int, setup: StepSetup) -> Itera
 @contextmanager
 def transformed(core: nn.Module, blocks: Iterable[Unit], setup: StepSetup) -> Iterator[None]:
     """While this lasts, the model's own `forward` runs `blocks`, the embeddings and the head as `setup` says."""
-    layers = [layer for layer in casting_layers(core) if layer is not setup.fused_head]
+    layers = casting_layers(core)
     with ExitStack() as stack:
         stack.enter_context(keeping_current_device(core))
-        stack.enter_context(setup.casts.kept())
+        stack.enter_context(setup.casts.kept(layers))
         if setup.fused_head is not None:
             stack.enter_context(skipping(setup.fused_head))
         if setup.tensor_split is not None:
@@ -203,5 +203,6 @@ def transformed(core: nn.Module, blocks: Iterable[Unit], setup: StepSetup) -> It
             assert unit.block is not None
             stack.enter_context(_transformed_block(core.get_submodule(unit.name), unit.block, setup))
         for layer in layers:
-            stack.enter_context(setup.casts.serving(layer))
+            if layer is not setup.fused_head:  # The loss asks for its copy.
+                stack.enter_context(setup.casts.serving(layer))
         yield

@@ -98,7 +98,7 @@ def _add_forward(segment: Segment, costs: Sequence[UnitCost], fetched: int) -> N
     unsaved = 0  # The last unit's output, which lives until the next has read it
     for cost in costs:
         if cost.is_loss:
-            segment.loss_peak = level + unsaved + cost.forward.peak
+            segment.loss_peak = level + unsaved + cost.forward.peak - cost.casts
         else:
             start = level + max(unsaved, segment.lingering)  # The one may be the other.
             segment.forward_peak = max(segment.forward_peak, start + cost.forward.peak - cost.casts)

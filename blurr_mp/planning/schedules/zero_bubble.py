@@ -70,10 +70,15 @@ class _Scheduler:
         self.timeline, self.backlog = timeline, backlog
         self.segments = segments = timeline.segments
         self.devices = {
-            stage: _Device(stage, segments, budgets[stage] if stage < len(budgets) else inf) for stage in timeline.free_at
+            stage: _Device(stage, segments, budgets[stage] if stage < len(budgets) else inf)
+            for stage in timeline.free_at
         }
-        self.pace = max(device.seconds_per_micro_batch for device in self.devices.values()) / (8 if forward_first else 1)
-        way = [segment.forward_seconds for segment in segments] + [segment.backward_seconds for segment in segments[::-1]]
+        self.pace = max(device.seconds_per_micro_batch for device in self.devices.values()) / (
+            8 if forward_first else 1
+        )
+        way = [segment.forward_seconds for segment in segments] + [
+            segment.backward_seconds for segment in segments[::-1]
+        ]
         due = list(accumulate(way[:-1], initial=0.0))
         self.forward_due, self.backward_due = due[: len(segments)], due[len(segments) :][::-1]
         self.backward_rise = [_backward_rise(segment) for segment in segments]
