@@ -1,6 +1,7 @@
 """Each private name of another library that we use is still there, in the form that we expect."""
 
 import ast
+import importlib
 import inspect
 import re
 from pathlib import Path
@@ -112,6 +113,7 @@ PROBES = {
     "_python_dispatch": lambda: hasattr(_python_dispatch.TorchDispatchMode, "__torch_dispatch__"),
     "_pytree": lambda: _pytree.tree_leaves(_pytree.tree_map_only(int, str, {"a": [1]})) == ["1"],
     "_C": lambda: hasattr(torch._C, "DisableTorchFunctionSubclass"),
+    "_dynamo": lambda: callable(importlib.import_module("torch._dynamo").maybe_mark_dynamic),
     "_autograd": lambda: hasattr(torch._C, "_autograd"),
     "_get_sequence_nr": lambda: torch._C._autograd._get_sequence_nr() == node()._sequence_nr(),
     "_sequence_nr": lambda: node()._sequence_nr() < node()._sequence_nr(),

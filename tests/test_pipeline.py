@@ -11,7 +11,18 @@ from fastai.callback.core import Callback
 from hardware import use_devices, vgpu
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import Record, assert_same, assert_trains_like_plain, learner, plain_logits, plain_run, weights
+from oracle import (
+    SLOW,
+    Record,
+    assert_same,
+    assert_trains_like_plain,
+    gradients,
+    learner,
+    plain_logits,
+    plain_loss,
+    plain_run,
+    weights,
+)
 from room import allocated
 from zoo import batch, batches, tiny
 
@@ -21,7 +32,9 @@ from blurr_mp.planning.plan import execution_of
 from blurr_mp.planning.schedules.policy import SchedulePolicy
 from blurr_mp.planning.schedules.timeline import Kind
 from blurr_mp.step.batches import Batch, join_rows
+from blurr_mp.step.casts import WeightCasts
 from blurr_mp.step.cutting import RowLength, cut_rows, share_rows
+from blurr_mp.step.transforms import StepSetup, transformed
 
 IN_PIECES = {"checkpointed": frozenset({0, 2}), "mlp_tokens": 4}
 POLICIES = [
@@ -30,6 +43,7 @@ POLICIES = [
     SchedulePolicy(backlog=1),
     SchedulePolicy(backlog=8, in_flight=4),
     SchedulePolicy(backlog=2, forward_first=True),
+    SchedulePolicy(backlog=4, budgets=(0, 10**4, 10**5, 10**9)),
 ]
 
 
@@ -39,6 +53,7 @@ def pinned(model, data, device_map, policy, **kwargs):
     return learn
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("policy", POLICIES, ids=str)
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
 def test_every_schedule_is_exact(family, policy):
@@ -70,6 +85,33 @@ def test_an_interleaved_map_is_followed_as_given(family):
     device_map = {first: [0, 2], second: [1, 3]}
     learn = assert_trains_like_plain(model, batches(model), device_map=device_map)
     assert learn.model.device_map == device_map
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_few_micro_batches_on_fast_links_get_a_folded_map(family):
+    model, (first, second) = tiny(family, num_hidden_layers=8), use_devices(2)
+    options = {"micro_batches": 2, "speeds": SLOW | {"link_bytes": 1e12}}
+    data = [batch(model, [12] * 4), batch(model, [12, 3, 7], seed=1)]
+    learn = assert_trains_like_plain(model, data, device_map=[first, second], callback=options)
+    blocks = learn.model.device_map
+    assert {0, 7} <= set(blocks[first]) and len(blocks[second]) >= 3
+
+
+@pytest.mark.virtual
+def test_a_16_bit_gradient_is_added_by_one_kernel_and_gives_the_same_sum():
+    def run(adds_gradients):
+        model = tiny("gpt_neox").train().to("vgpu:0")
+        inputs, labels = batch(model)
+        inputs, labels = {name: value.to("vgpu:0") for name, value in inputs.items()}, labels.to("vgpu:0")
+        setup = StepSetup(casts=WeightCasts(adds_gradients))
+        with torch.autocast("vgpu", torch.bfloat16), transformed(model, [], setup), vgpu.measure() as measured:
+            for _ in range(2):
+                plain_loss(model, inputs, labels).backward()
+        return gradients(model), sum(measured.kernels)
+
+    (expected, kernels), (found, fewer) = run(False), run(True)
+    assert_same(found, expected, rtol=0, atol=0)
+    assert kernels - fewer == 4 * 8 + 1  # The weights and biases of the blocks' linear layers, and the head
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -164,9 +206,25 @@ def test_memory_stays_flat_over_300_steps_of_changing_lengths():
 
 def test_fewer_micro_batches_where_the_host_cannot_keep_up():
     medium = hf.GPT2Config(n_layer=24, n_embd=1024, n_head=16)
-    chosen = [plan_training(medium, f"{count}x80GiB", batch_size=16, seq_len=1024).micro_batches for count in (2, 8)]
+    job = {"batch_size": 16, "seq_len": 1024}
+    chosen = [plan_training(medium, "8x80GiB", precision=name, **job).micro_batches for name in ("fp32", "bf16")]
     short = plan_training(medium, "2x80GiB", batch_size=16, seq_len=32, precision="bf16").micro_batches
     assert chosen[0] == 16 and short == 1 < chosen[1] < 16
+
+
+def test_a_plan_that_the_host_limits_names_a_faster_layout():
+    medium = hf.GPT2Config(n_layer=24, n_embd=1024, n_head=16)
+    job = {"batch_size": 16, "seq_len": 1024, "precision": "bf16"}
+    limited = plan_training(medium, "8x24GiB", **job)
+    assert limited.micro_batches > 2
+    assert (
+        "The host limits this job" in str(limited) and "torchrun --nproc-per-node 8" in limited.to_dict()["notes"][-1]
+    )
+
+    ranks = plan_training(medium, "8x24GiB", nodes=1, **job)
+    assert ranks.step_seconds < limited.step_seconds / 1.15
+    assert ", ".join(f"{name}={value}" for name, value in ranks.layout.items()) in str(limited)
+    assert "host limits" not in str(plan_training(medium, "8x24GiB", speeds={"launch_seconds": 1e-6}, **job))
 
 
 @pytest.mark.virtual

@@ -37,7 +37,7 @@ from ..step.overrides import setting
 from ..step.padding import ready_to_trim
 from ..step.router_loss import RouterLoss, find_routers
 from ..step.shortcuts import Shortcut, Shortcuts
-from ..step.transforms import Recompute
+from ..step.transforms import Recompute, StepSetup
 
 # %% auto #0
 __all__ = []
@@ -177,6 +177,13 @@ class Engine(ABC):
     def fuses_layers(self) -> bool:
         return self.options.fuse and self.shortcuts.allows(Shortcut.FUSED_LAYERS)
 
+    def layer_setup(self) -> StepSetup:
+        """A step's setup as far as fusing and compiling go. A block whose weights wait on the host is not compiled."""
+        compiled: set[int] = set()
+        if self.options.compile and self.shortcuts.allows(Shortcut.COMPILING) and self.plan is not None:
+            compiled = set(range(len(self.structure.blocks))).difference(self.plan.offloaded_blocks)
+        return StepSetup(fuses_layers=self.fuses_layers, compiled=compiled)
+
     @property
     def checkpointed_blocks(self) -> list[int]:
         is_allowed = self.shortcuts.allows(Shortcut.CHECKPOINTING)
@@ -274,6 +281,7 @@ class Engine(ABC):
             Shortcut.CHECKPOINTING: scoring.trains and bool(self.checkpointed_blocks or self.recomputed_in_part),
             Shortcut.FUSED_HEAD: scoring.may_fuse,
             Shortcut.FUSED_LAYERS: self.options.fuse,
+            Shortcut.COMPILING: scoring.trains and self.options.compile,
             Shortcut.TRIMMING: self._trims(batch, scoring),
             Shortcut.DEFERRING: scoring.has_backward and defers,
             Shortcut.MIRRORING: self.is_accelerated,

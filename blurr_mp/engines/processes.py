@@ -33,6 +33,10 @@ class Processes:
         """The main process's `value`."""
         return value
 
+    def confirm(self, value: _T) -> _T:
+        """As `agree`, and quicker where all processes are likely to have an equal `value` already."""
+        return value
+
     def from_main(self, work: Callable[[], _T]) -> _T:
         """The result of `work`, which the main process alone does, however long it takes."""
         return work()

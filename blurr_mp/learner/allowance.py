@@ -28,6 +28,7 @@ _REFUSALS = {
     Shortcut.CUTTING: "the batch cannot be cut",
     Shortcut.INTERLEAVING: "micro-batches cannot run side by side",
     Shortcut.CHECKPOINTING: "activations cannot be recomputed",
+    Shortcut.COMPILING: "the blocks cannot be compiled",
 }
 
 
@@ -44,6 +45,8 @@ def _asked_for(options: Options, n_processes: int) -> dict[Shortcut, str]:
         asked |= dict.fromkeys((Shortcut.CUTTING, Shortcut.INTERLEAVING), "overlap=True")
     if options.checkpointing is True:
         asked[Shortcut.CHECKPOINTING] = "checkpointing=True"
+    if options.compile:
+        asked[Shortcut.COMPILING] = "compile=True"
     return asked
 
 
@@ -85,6 +88,7 @@ class Allowance:
             stepping_callback=None if callback is None else str(callback),
             hooks_may_collect=self.hooks_may_collect(trains=trains),
             is_one_process=processes.count == 1,
+            compiles=engine.options.compile and trains,
         )
         shortcuts = honouring(engine.options, processes.count, allowed_shortcuts(case).without(faults))
 

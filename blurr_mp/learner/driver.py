@@ -123,7 +123,7 @@ class _BatchDriver:
 
     def _checked_batch(self) -> Batch:
         learn, engine = self.learn, self.engine
-        learn.xb, learn.yb = self.processes.agree((learn.xb, learn.yb))  # A callback may have changed them at random.
+        learn.xb, learn.yb = self.processes.confirm((learn.xb, learn.yb))  # A callback may have changed them at random.
         if len(learn.xb) != 1:
             raise ValueError(
                 f"Got a batch with {len(learn.xb)} inputs. Put them in one mapping: (inputs, targets). If the others "

@@ -230,6 +230,7 @@ class Preparation:
             optimizer,
             keeps_logits=keeps_logits,
             fuses_layers=self.engine.fuses_layers,
+            compiles=self.engine.options.compile,
             padded=padded,
             packed=packed,
         )

@@ -72,6 +72,11 @@ def ran_out_on(device: torch.device, error: torch.OutOfMemoryError) -> bool:
     return str(device) in str(error) or f"GPU {device.index} " in str(error)
 
 
+def mark_sizes_as_changing(tensor: Tensor) -> None:
+    """Ask the compiler for code that takes `tensor` at any size. It still fixes those that must match a weight's."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim())))
+
+
 def without_torch_function() -> Any:
     """A context in which tensor subclasses act as plain tensors."""
     return torch._C.DisableTorchFunctionSubclass()

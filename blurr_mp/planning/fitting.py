@@ -117,6 +117,8 @@ class Search(ABC):
         best = self._first_that_fits()
         notes = [*_attention_notes(self.costs), *notes_on_types(self.job.optimizer, self.costs.core)]
         notes += notes_on_quantization(self.costs.core)
+        if self.job.compiles:
+            notes.append("Compiled blocks are planned as if they were not, so they should need less memory and time.")
         return replace(best, title=describe_job(self.costs), notes=notes, _advise=partial(self._advice_on, best))
 
     def _advice_on(self, plan: Plan) -> list[str]:

@@ -34,6 +34,7 @@ class Job:
     keeps_logits: bool = False
     may_fuse: bool = True  # False where the loss is not on the head's device, or a hook watches the head
     fuses_layers: bool = False  # Whether norms, activations and LoRA layers run as fewer kernels
+    compiles: bool = False  # If so, the blocks are planned as transformers runs them, which keeps more
     adds_gradients: bool = False  # Whether a 16-bit gradient is added to its weight's without being converted
     padded: bool = False  # Whether rows differ in length, so that attention needs a mask
     packed: bool = False  # Whether a row holds several, so that attention needs a mask even for one row

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from math import ceil
 
 from .admission import Admission
@@ -16,6 +16,7 @@ from .choices import Choices
 from .costs.interpolation import Interpolation
 from .costs.job_costs import Costs
 from .fitting import Hardware, Search, better
+from .host_limit import notes_on_the_host
 from .judging import Judge, Settings, UnequalJudge, most_replayed
 from .map_search import FoldedMapSearch, MapSearch, has_blocks_to_spare
 from .plan import Plan, execution_of
@@ -29,6 +30,7 @@ _DISTINCT = 1.2  # The least ratio of two numbers of micro-batches that are both
 _MOST_COUNTS = 3  # That are tried for speed alone
 _WITHIN_REACH = 1.1  # How much slower than the best plan a balanced map may be, and still be improved
 _EFFORT = 40_000  # For improving it
+_HELD_BACK = 1.25  # How much faster an instant host must make a job, for the plan to say so
 
 
 class OneProcessSearch(Search):
@@ -62,8 +64,20 @@ class OneProcessSearch(Search):
             may_cut_less=self.choices.micro_batches is None,
         )
 
+    def best(self) -> Plan:
+        plan = super().best()
+        if not plan.fits or plan.offloaded_blocks:
+            return plan
+        return replace(plan, _late_notes=partial(self._notes_on_speed, plan.step_seconds))
+
+    def _notes_on_speed(self, step_seconds: float) -> list[str]:
+        return notes_on_the_host(self, step_seconds) if self._is_limited_by_host() else []
+
+    def _counts(self) -> list[int]:
+        return self.job.micro_batch_counts(self.choices.micro_batches, every=self.n_stages > 1)
+
     def best_with(self, offload: bool) -> Plan:
-        counts = self.job.micro_batch_counts(self.choices.micro_batches, every=self.n_stages > 1)
+        counts = self._counts()
         if len(counts) > 1 and self.n_stages > 1:
             counts.sort(key=self._rough_seconds)
         best = self._best_policy(counts[0], offload)
@@ -88,12 +102,17 @@ class OneProcessSearch(Search):
             return False
         return self.n_stages == 1 or n_tried >= _MOST_COUNTS
 
-    def _rough_seconds(self, count: int) -> float:
+    def _rough_seconds(self, count: int, with_host: bool = True) -> float:
         time = self.costs.micro_batch_time
         mean, largest = map(time.seconds, self.job.micro_batch_loads(count))
         on_devices = (mean * count + largest * 0.6 * (self.n_stages - 1)) / self.n_stages
         on_host = time.host * count + mean / 8
-        return max(on_devices, on_host)
+        return max(on_devices, on_host) if with_host else on_devices
+
+    def _is_limited_by_host(self) -> bool:
+        counts = self._counts()
+        unlimited = min(self._rough_seconds(count, with_host=False) for count in counts)
+        return self.hardware.accelerated and min(map(self._rough_seconds, counts)) > _HELD_BACK * unlimited
 
     def _best_policy(self, count: int, offload: bool) -> Plan:
         def best_map(policy: SchedulePolicy) -> Plan:

@@ -100,6 +100,7 @@ class Options:
         None, BYTES, "The host memory that offloading may use, such as 256GiB; by default what is free", portable=False
     )
     fuse: bool = _option(True, FLAG, "Run norms, activations and LoRA layers as fewer, equivalent kernels")
+    compile: bool = _option(False, FLAG, "Run each block through torch.compile in training, in place of fuse")
     verify: bool = _option(
         True, FLAG, "Before the first step, compare the fast path with the plain one on a few short rows"
     )
@@ -124,6 +125,8 @@ class Options:
         for name, option in self.described().items():
             if not option.values.holds(value := getattr(self, name)):
                 raise ValueError(f"Got {name}={value!r}; it must be {option.values.description}.")
+        if self.compile and (self.tp or 1) > 1:
+            raise ValueError(f"Got compile=True and tp={self.tp}. Sliced blocks cannot be compiled: use dp or pp.")
         given: object = self.speeds
         if isinstance(given, str | os.PathLike):
             object.__setattr__(self, "speeds", read_speeds(given))

@@ -74,6 +74,7 @@ class Plan:
     _speeds: Speeds = field(default_factory=Speeds)
     _given_rates: tuple[str, ...] = ()  # Those that were given in another way than by the option `speeds`
     _advise: Callable[[], list[str]] = field(default=list, compare=False)
+    _late_notes: Callable[[], list[str]] = field(default=list, compare=False)  # That take a search to find
 
     @property
     def peak_bytes(self) -> list[int]:
@@ -88,6 +89,10 @@ class Plan:
     def advice(self) -> list[str]:
         """Changes, each of which would let the job fit. Empty if it does."""
         return [] if self.fits else self._advise()
+
+    @cached_property
+    def _notes_on_speed(self) -> list[str]:
+        return self._late_notes()
 
     def __repr__(self) -> str:
         return as_text(self, overshoots(self), rates_by_source(self))
@@ -121,7 +126,7 @@ class Plan:
             "memory": [asdict(usage) for usage in self.usage],
             "estimated_training_seconds": self.training_seconds,
             "speeds": rates_by_source(self),
-            "notes": self.notes,
+            "notes": [*self.notes, *self._notes_on_speed],
             "advice": self.advice,
         }
 

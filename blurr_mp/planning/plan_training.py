@@ -193,7 +193,9 @@ def plan_training(
     core = _as_trained(source.core, lora_rank, policy, optimizer_cost)
     sizes = _batch_sizes(core, batch_size, source.seq_len if seq_len is None else seq_len, target_len)
     job = Job.typical(core, read_structure(core), sizes)
-    job = replace(job, precision=policy, optimizer=optimizer_cost, fuses_layers=settings.fuse)
+    job = replace(
+        job, precision=policy, optimizer=optimizer_cost, fuses_layers=settings.fuse, compiles=settings.compile
+    )
     flops = _given_flops(tflops)
     costs = Costs(core, job, Speeds(**dict(settings.speeds or {}) | flops))
     if devices is None:

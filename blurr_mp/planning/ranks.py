@@ -117,7 +117,7 @@ class RanksSearch(Search):
 
     def _tensor_sizes(self) -> list[int]:
         """Each `tp` that the model allows, and that stays within a machine."""
-        if self.limits.tp or (self.choices.overlap and self.limits.overlap):
+        if self.limits.tp or self.job.compiles or (self.choices.overlap and self.limits.overlap):
             return [1]
         try:
             allowed = tensor_sizes(self.costs.core, self.structure)

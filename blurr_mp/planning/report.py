@@ -117,6 +117,7 @@ def _lines(plan: Plan, rates: Rates) -> list[str]:
         f"Headroom: {plan.headroom:.0%} of each device is kept for the runtime and fragmentation, beyond the peak.",
         *_speed_lines(rates),
         *plan.notes,
+        *plan._notes_on_speed,
     ]
     if plan.training_seconds is not None:
         duration = _duration(plan.training_seconds)

@@ -69,7 +69,7 @@ class SavingsSearch:
     ) -> None:
         self.costs, self.choices, self.blocks = costs, choices, blocks
         self.rows = rows
-        self.in_part = in_part and costs.job.objective is not None
+        self.in_part = in_part and costs.job.objective is not None and not costs.job.compiles
         self._replay = cache(replay)
         positions = costs.structure.block_positions
         off_host = [own if is_accelerator else [] for own, is_accelerator in zip(blocks, are_accelerators, strict=True)]

@@ -24,9 +24,6 @@ from .precision import Precision
 __all__ = []
 
 # %% ../../nbs/step/casts.ipynb #1bb444cd
-_CAST = "weight", "bias"
-
-
 def _is_cast(weight: object) -> bool:
     return type(weight) is nn.Parameter and weight.requires_grad and weight.dtype == torch.float32
 
@@ -62,8 +59,14 @@ class WeightCasts:
         if key[1] == weight.dtype:  # The model has turned autocast off for this layer.
             return weight
         if (copy := self.copies.get(key)) is None:
-            copy = self.copies[key] = self.make_copy(*key)
+            copy = self.make_copy(*key)
+            if self.layers:  # Otherwise the step has ended, and a block is being recomputed for a later backward pass.
+                self.copies[key] = copy
         return copy
+
+    def of_layer(self, layer: nn.Module) -> dict[str, Tensor]:
+        """By name, for those of its parameters that get a copy."""
+        return {name: self.of(weight) for name in ("weight", "bias") if _is_cast(weight := getattr(layer, name))}
 
     def make_copy(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         if self.adds_gradients and weight.requires_grad and not awaits_gradient(weight):
@@ -76,7 +79,7 @@ class WeightCasts:
         return copy
 
     @contextmanager
-    def kept(self, layers: Iterable[nn.Module] = ()) -> Iterator[None]:
+    def kept(self, layers: Iterable[nn.Module]) -> Iterator[None]:
         """The copies last as long as this does, and autocast keeps none of its own."""
         self.layers = set(layers)
         was_caching = torch.is_autocast_cache_enabled()
@@ -86,13 +89,14 @@ class WeightCasts:
         finally:
             torch.set_autocast_cache_enabled(was_caching)
             self.copies.clear()
+            self.layers = set()
 
     def serving(self, layer: nn.Module) -> AbstractContextManager[None]:
         """Let the layer's `forward` find the copies in place of its parameters."""
         forward: Callable[..., Tensor] = layer.forward
 
         def forward_on_copies(*args: Any, **kwargs: Any) -> Tensor:
-            copies = {name: self.of(weight) for name in _CAST if _is_cast(weight := getattr(layer, name))}
+            copies = self.of_layer(layer)
             vars(layer).update(copies)  # An attribute hides a parameter, which stays registered.
             try:
                 return forward(*args, **kwargs)

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..model.bnb_internals import bnb_layers
 from blurr_mp.model.hf_internals import (
     core_of,
     image_token_id,
@@ -29,6 +30,7 @@ from .batches import DECODER_INPUTS, ENCODER_INPUTS, Batch
 from .familiar import foreign_hooks, oddity
 from .fused_layers import could_be_fused
 from .head import why_head_must_run
+from .overrides import is_overridden
 from .router_loss import find_routers
 from .shortcuts import Bar, Shortcut, Shortcuts
 
@@ -48,6 +50,7 @@ class Case:
     stepping_callback: str | None = None  # One that acts between the forward and the backward pass
     hooks_may_collect: bool = False  # Whether the model has hooks, and this batch is one of `get_preds`
     is_one_process: bool = True
+    compiles: bool = False  # Whether the blocks are to be compiled for this batch
 
     @cached_property
     def core(self) -> Any:
@@ -179,6 +182,23 @@ def _hooks_on_layers(case: Case) -> Iterator[Bar]:
         yield Bar(Shortcut.FUSED_LAYERS, "a layer within a block has a hook")
 
 
+def _why_not_compile(block: nn.Module) -> str | None:
+    for name, part in block.named_modules():
+        if part is not block and foreign_hooks(part):
+            return f"the layer {name} of a block has a hook"
+        if is_overridden(part):
+            return f"{f'the layer {name} of ' if name else ''}a block has a forward of its own"
+        if "expert" in name.rpartition(".")[-1]:
+            return "the model's experts get another number of tokens in every call"
+    return "the model is quantized" if bnb_layers(block) else None
+
+
+def _compiler(case: Case) -> Iterator[Bar]:
+    blocks = [case.core.get_submodule(unit.name) for unit in case.structure.blocks] if case.compiles else []
+    if reason := next(filter(None, map(_why_not_compile, blocks)), None):
+        yield Bar(Shortcut.COMPILING, reason)
+
+
 def _wrapper(case: Case) -> Iterator[Bar]:
     if case.wrapper is not None and (found := oddity(case.wrapper)):
         yield Bar(Shortcut.EARLY_BACKWARD, f"learn.model {found}, which must see the whole batch's logits")
@@ -191,6 +211,7 @@ def _peft(case: Case) -> Iterator[Bar]:
         # A fused MLP recomputes its last layer, as a checkpoint does.
         for shortcut in (Shortcut.SKIPPING_PEFT, Shortcut.INTERLEAVING, Shortcut.CHECKPOINTING, Shortcut.FUSED_LAYERS):
             yield Bar(shortcut, "peft sets these adapters up anew for each call of the model")
+        yield Bar(Shortcut.COMPILING, "peft sets these adapters up anew for each call of the model")
     for found in filter(None, map(oddity, case.peft_wrappers)):
         yield Bar(Shortcut.SKIPPING_PEFT, f"peft's wrapper {found}")
         yield Bar(Shortcut.FUSED_HEAD, f"peft's wrapper {found}")
@@ -212,6 +233,7 @@ RULES: list[Callable[[Case], Iterator[Bar]]] = [
     _hooks_that_a_callback_reads,
     _hooks_that_collect,
     _hooks_on_layers,
+    _compiler,
     _wrapper,
     _peft,
 ]

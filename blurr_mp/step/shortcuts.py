@@ -24,6 +24,7 @@ class Shortcut(Enum):
     CHECKPOINTING = "recomputing activations"
     FUSED_HEAD = "fusing the head with the loss"
     FUSED_LAYERS = "running norms, activations and LoRA layers as fewer kernels"
+    COMPILING = "compiling the blocks"
     TRIMMING = "trimming padding"
     DEFERRING = "deferring weight gradients"
     MIRRORING = "answering questions about the attention mask on the host"

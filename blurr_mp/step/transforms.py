@@ -22,6 +22,7 @@ from ..model.placing import keeping_current_device
 from ..model.units import Unit
 from .casts import WeightCasts, casting_layers
 from .cheap_layers import recomputing_cheap_layers
+from .compiling import compiling
 from .deferred_gradients import DeferredGradients
 from .fused_layers import fused_forwards
 from .head import Head, skipping
@@ -52,6 +53,7 @@ class StepSetup:
 
     fused_head: nn.Linear | None = None  # The head, if the loss does its work
     fuses_layers: bool = False  # Whether norms, activations and LoRA layers run as fewer kernels
+    compiled: Collection[int] = ()  # Blocks that run through `torch.compile` in training
     mlp_tokens: int | None = None  # The most tokens that a checkpointed block's MLP takes at once
     tensor_split: TensorSplit | None = None
     deferred: Mapping[int, DeferredGradients] = field(default_factory=dict)  # For each block that defers, its queue
@@ -81,6 +83,10 @@ def _weakly(make_context: Callable[[], Context]) -> Callable[[], Context]:
 
 def _is_recomputed(block: nn.Module, number: int, setup: StepSetup) -> bool:
     return number in setup.checkpointed or checkpoints_itself(block)
+
+
+def _is_compiled(block: nn.Module, number: int, setup: StepSetup) -> bool:
+    return number in setup.compiled and block.training
 
 
 def _recomputes_part(level: Recompute, number: int, setup: StepSetup) -> bool:
@@ -133,6 +139,11 @@ def defer_weight_gradients(block: nn.Module, number: int, setup: StepSetup) -> C
     return setup.deferred[number].deferring(block)
 
 
+def compile_block(block: nn.Module, number: int, setup: StepSetup) -> Context:
+    """Leave the whole block to the compiler."""
+    return compiling(block, setup.casts) if _is_compiled(block, number, setup) else nullcontext()
+
+
 def checkpoint_block(block: nn.Module, number: int, setup: StepSetup) -> Context:
     """Keep only the block's inputs, and run it again in backward with the same random numbers."""
     if checkpoints_itself(block):
@@ -165,6 +176,7 @@ BLOCK_TRANSFORMS: list[BlockTransform] = [
     fuse_layers,
     slice_layers,
     defer_weight_gradients,
+    compile_block,
     checkpoint_block,
     send_input_to_host,
 ]
@@ -180,6 +192,8 @@ def _transformed_block(block: nn.Module, number: int, setup: StepSetup) -> Itera
             yield
 
     own_setup = replace(setup, within_checkpoint=as_in_the_step)
+    if _is_compiled(block, number, setup):
+        own_setup = replace(own_setup, fuses_layers=False, deferred={}, recomputed={})
     with ExitStack() as stack:
         for transform in BLOCK_TRANSFORMS:
             stack.enter_context(transform(block, number, own_setup))
@@ -192,6 +206,7 @@ def _transformed_block(block: nn.Module, number: int, setup: StepSetup) -> Itera
 def transformed(core: nn.Module, blocks: Iterable[Unit], setup: StepSetup) -> Iterator[None]:
     """While this lasts, the model's own `forward` runs `blocks`, the embeddings and the head as `setup` says."""
     layers = casting_layers(core)
+    serve_themselves: set[nn.Module | None] = {setup.fused_head}
     with ExitStack() as stack:
         stack.enter_context(keeping_current_device(core))
         stack.enter_context(setup.casts.kept(layers))
@@ -201,8 +216,11 @@ def transformed(core: nn.Module, blocks: Iterable[Unit], setup: StepSetup) -> It
             stack.enter_context(setup.tensor_split.vocabulary.running())
         for unit in blocks:
             assert unit.block is not None
-            stack.enter_context(_transformed_block(core.get_submodule(unit.name), unit.block, setup))
+            block = core.get_submodule(unit.name)
+            stack.enter_context(_transformed_block(block, unit.block, setup))
+            if _is_compiled(block, unit.block, setup):
+                serve_themselves.update(block.modules())
         for layer in layers:
-            if layer is not setup.fused_head:  # The loss asks for its copy.
+            if layer not in serve_themselves:
                 stack.enter_context(setup.casts.serving(layer))
         yield

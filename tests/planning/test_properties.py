@@ -19,7 +19,7 @@ from zoo import batch, tiny, tiny_config
 from blurr_mp.all import FusedAdamW, LMLoss, plan_training
 from blurr_mp.model.structure import read_structure
 from blurr_mp.model.units import Sizes
-from blurr_mp.planning.balance import Division
+from blurr_mp.planning.balance import Division, folded_counts
 from blurr_mp.planning.choices import Choices
 from blurr_mp.planning.costs.job_costs import Costs
 from blurr_mp.planning.costs.segments import DeferredWork, Segment
@@ -32,6 +32,7 @@ from blurr_mp.planning.ranks import RanksSearch
 from blurr_mp.planning.schedules.all_forward import forward_only
 from blurr_mp.planning.schedules.policy import SchedulePolicy
 from blurr_mp.planning.schedules.timeline import Kind
+from blurr_mp.planning.schedules.zero_bubble import most_held
 from blurr_mp.planning.speeds import Speeds
 
 
@@ -60,20 +61,46 @@ def test_division_is_as_good_as_the_best_of_all(blocks, stages):
 @st.composite
 def pipelines(draw):
     stages, seconds = list(range(draw(st.integers(1, 4)))), st.integers(1, 5)
-    stages += [0] * (len(stages) > 1 and draw(st.booleans()))  # A tied head
+    if len(stages) > 1:  # The way may end there, lead back to a tied head, be folded, or go round again.
+        stages += draw(st.sampled_from([[], [0], stages[-2::-1], stages]))
     backlog = draw(st.integers(0, 3))
     segments = [
-        Segment(stage, draw(seconds), draw(seconds), received=10**9, returned=10**9, has_backward=True)
+        Segment(stage, draw(seconds), draw(seconds), received=10**9, returned=10**9, held=draw(seconds))
         for stage in stages
     ]
     if backlog:
         for segment in segments:
             segment.deferred = [DeferredWork(1.0, 1, 1, 1)] * draw(st.integers(0, 2))
-    policy = SchedulePolicy(backlog=backlog, in_flight=draw(st.none() | st.integers(1, 4)))
+    policy = SchedulePolicy(
+        backlog=backlog,
+        in_flight=draw(st.none() | st.integers(1, 4)),
+        forward_first=draw(st.booleans()),
+        budgets=draw(st.just(()) | st.tuples(*[st.integers(0, 20)] * 4)),
+    )
     return segments, draw(st.integers(1, 9)), policy
 
 
 @given(pipelines())
+@settings(max_examples=200)
+def test_a_device_stays_within_a_budget_that_one_micro_batch_fits(pipeline):
+    segments, n_parts, policy = pipeline
+    for segment in segments:
+        segment.held += len(segment.deferred)  # A backward pass frees at least what it leaves for later.
+    one = [sum(segment.held for segment in segments if segment.stage == stage) for stage in range(4)]
+    budgets = tuple(map(max, policy.budgets or one, one))
+    actions = replace(policy, backlog=policy.backlog + 1, budgets=budgets).schedule(segments, n_parts, Speeds())
+    assert all(held <= budgets[stage] for stage, held in most_held(actions, segments).items())
+    assert sum(action.kind is Kind.BACKWARD for action in actions) == n_parts * len(segments)
+
+
+@given(n_stages=st.integers(2, 4), rows=st.sampled_from([1, 4]))
+def test_a_folded_map_has_every_block_and_no_empty_stop(costs, n_stages, rows):
+    counts = folded_counts(costs, n_stages, rows=rows)
+    assert len(counts) == 2 * n_stages - 1 and sum(counts) == 8 and min(counts) >= 1
+
+
+@given(pipelines())
+@settings(max_examples=200)
 def test_a_schedule_has_every_pass_once_and_in_order(pipeline):
     segments, n_parts, policy = pipeline
     actions = policy.schedule(segments, n_parts, Speeds())
@@ -168,10 +195,10 @@ def costs():
 @pytest.mark.parametrize("search", [OneProcessSearch, RanksSearch])
 @given(share=st.floats(0.05, 0.95), n_stages=st.integers(1, 2))
 @settings(max_examples=15)
-def test_no_checkpointed_block_could_be_spared(costs, search, share, n_stages):
-    def best(room, choices, checkpointed):
+def test_no_recomputing_could_be_spared(costs, search, share, n_stages):
+    def best(room, choices, checkpointed, **in_part):
         hardware = Hardware.alike(n_stages, int(room), headroom=0, ranks_per_node=n_stages)
-        return search(costs, hardware, replace(choices, checkpointed=checkpointed)).best()
+        return search(costs, hardware, replace(choices, checkpointed=checkpointed, **in_part)).best()
 
     asked = Choices(micro_batches=2, offload=False, policy=SchedulePolicy(), axes=Layout(pp=n_stages), interleave=1)
     every = best(2**30, asked, frozenset(range(8)))
@@ -179,9 +206,12 @@ def test_no_checkpointed_block_could_be_spared(costs, search, share, n_stages):
     low, high = max(every.peak_bytes), max(best(2**30, same_map, frozenset()).peak_bytes)
 
     plan = best(room := low + share * (high - low), same_map, None)
-    assert plan.checkpointed_blocks and plan.fits
-    for block in plan.checkpointed_blocks:
-        assert not best(room, same_map, frozenset(plan.checkpointed_blocks) - {block}).fits
+    savings = execution_of(plan).savings
+    assert savings.recomputes and plan.fits
+    chosen = {name: getattr(savings, name) for name in ("checkpointed", "mlps", "cheap_layers")}
+    for name, blocks in chosen.items():
+        for block in blocks:
+            assert not best(room, same_map, **chosen | {name: blocks - {block}}).fits
 
 
 @given(dp=st.integers(1, 4), pp=st.integers(1, 4), tp=st.integers(1, 4))

@@ -1,5 +1,7 @@
 """Ranks act as one although their seeds, data and callbacks differ."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,6 +18,7 @@ from spreading import DP, OVERLAP, PP, TP, CheckPlan, assert_weights, everyones,
 from zoo import batch, batches, tiny
 
 from blurr_mp.all import ModelParallelCallback
+from blurr_mp.engines.ranks.world import World
 
 pytestmark = pytest.mark.on_ranks
 
@@ -76,4 +79,24 @@ def test_only_the_first_ranks_batches_count(layout):
     change = Callback(before_batch=lambda cb: cb.x["input_ids"].clamp_(max=96 - 50 * rank))
     learn = spread(model, own, layout, cbs=[change])
     learn.fit(1)
+    assert_weights(learn, trained)
+
+
+@layouts(DP)
+def test_a_batch_is_sent_again_only_if_a_callback_made_it_differ(layout):
+    def corrupt(cb):
+        if cb.iter == 1 and dist.get_rank() == 1:
+            cb.x["input_ids"].fill_(5)
+
+    def count(cb):
+        sent.append(from_first.call_count)
+        from_first.reset_mock()
+
+    model, sent = tiny("gpt2"), []
+    data = [batch(model, seed=seed) for seed in range(3)]
+    _, trained = plain_run(model, data)
+    learn = spread(model, data, layout, valid=[], cbs=[Callback(before_batch=corrupt, after_batch=count)])
+    with mock.patch.object(World, "_from_first", autospec=True, side_effect=World._from_first) as from_first:
+        learn.fit(1)
+    assert sent[1:] == [2, 1]
     assert_weights(learn, trained)

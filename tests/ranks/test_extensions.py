@@ -13,6 +13,7 @@ from transforms import bent, with_transform
 from zoo import batches, tiny
 
 from blurr_mp.all import plan_training
+from blurr_mp.planning.plan import execution_of
 from blurr_mp.tasks.statistics import MeanStatistic
 
 pytestmark = pytest.mark.on_ranks
@@ -66,21 +67,24 @@ def test_a_callback_that_steps_in_on_one_rank_only(layout):
 
 
 @layouts(PP)
-def test_a_plans_callback_keeps_its_checkpointed_blocks(layout):
+@pytest.mark.parametrize("share", [0.01, 0.8])
+def test_a_plans_callback_recomputes_what_the_plan_does(layout, share):
     model = tiny("gpt2")
     data = batches(model)
     _, trained = plain_run(model, data)
     question = {"batch_size": 6, "seq_len": 64, "optimizer": "sgd", "headroom": 0, "interleave": 1, **layout}
     roomy = plan_training(model, "2x1GiB", **question)
-    plan = plan_training(model, [max(roomy.peak_bytes) - 1] * 2, **question)
-    assert plan.fits and 0 < len(plan.checkpointed_blocks) < 4
+    high, low = max(roomy.peak_bytes), max(plan_training(model, "2x1GiB", checkpointing=True, **question).peak_bytes)
+    plan = plan_training(model, [int(high - share * (high - low))] * 2, **question)
+    savings = execution_of(plan).savings
+    assert plan.fits and savings.recomputes and bool(plan.checkpointed_blocks) == (share > 0.5)
 
     learn = learner(model, data)
     learn.remove_cb(learn.model_parallel)
     learn.add_cb(plan.callback())
     learn.fit(1)
     in_force = learn.model_parallel.plan
-    assert (in_force.checkpointed_blocks, in_force.device_map) == (plan.checkpointed_blocks, plan.device_map)
+    assert (execution_of(in_force).savings, in_force.device_map) == (savings, plan.device_map)
     assert_weights(learn, trained)
 
 

@@ -229,9 +229,9 @@ class OneProcessEngine(_PlacedEngine):
             homes = (self.placement.device_of(unit.name) for unit in self.structure.blocks)
             queues = {block: deferred[device] for block, device in enumerate(homes)}
         fuses = scoring.may_fuse and self.loss_device == self.head_device and self.shortcuts.allows(Shortcut.FUSED_HEAD)
-        return StepSetup(
+        return replace(
+            self.layer_setup(),
             fused_head=fusable_head(self.core, self.structure) if fuses else None,
-            fuses_layers=self.fuses_layers,
             casts=WeightCasts(adds_gradients=self.fuses_layers and scoring.has_backward),
             deferred=queues,
             recomputed=self.recomputed_in_part,
@@ -295,8 +295,8 @@ class OneProcessEngine(_PlacedEngine):
     def forward(self, batch: Batch, auxiliary: bool = False) -> Output:
         if not auxiliary or self.shortcuts.allows(Shortcut.ROUTER_SUMS):
             return super().forward(batch, auxiliary)
-        setup = StepSetup(
-            fuses_layers=self.fuses_layers,
+        setup = replace(
+            self.layer_setup(),
             checkpointed=self.checkpointed_blocks,
             mlp_tokens=self.mlp_tokens,
             inputs_on_host=self.inputs_on_host,

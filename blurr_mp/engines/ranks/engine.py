@@ -73,7 +73,7 @@ class RanksEngine(SpreadingEngine):
             seed=seed,
             steps=steps,
             bucket_bytes=self.choices.bucket_bytes,
-            fuses_layers=self.fuses_layers,
+            layers=self.layer_setup(),
         )
         if router_loss is not None and router_loss.totals is None:
             model.add_up_routes(router_loss)
@@ -120,7 +120,7 @@ class RanksEngine(SpreadingEngine):
             loss(logits).backward()
             scoring = backward_from(logits.detach())
         caller = Caller(self.hf_model, self.shortcuts)
-        self._model.run_alone(self._micro_batches(batch, scoring), scoring, caller, fuses_layers=self.fuses_layers)
+        self._model.run_alone(self._micro_batches(batch, scoring), scoring, caller, self.layer_setup())
 
     def gradient_norm(self, norm_type: float) -> Tensor:
         self.processes.meet("the clipping of the gradients")

@@ -51,6 +51,11 @@ class AllRanks(Processes):
         with self.guard():
             return self.world.agree(value, purpose)
 
+    def confirm(self, value: _T) -> _T:
+        purpose = _asking_function()
+        with self.guard():
+            return self.world.confirm(value, purpose)
+
     def from_main(self, work: Callable[[], _T]) -> _T:
         results: list[_T] = []
         with self.guard():

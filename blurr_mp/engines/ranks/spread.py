@@ -166,13 +166,11 @@ class SpreadModel:
         return f"a backward pass for {weights}, {'before a step' if steps else 'to be accumulated'}"
 
     @contextmanager
-    def _running(
-        self, fused_head: nn.Linear | None = None, recomputes: bool = True, *, fuses_layers: bool = False
-    ) -> Iterator[StepSetup]:
+    def _running(self, layers: StepSetup, fused_head: nn.Linear | None, recomputes: bool = True) -> Iterator[StepSetup]:
         group, execution = self.partition.tensor_group, execution_of(self.plan)
-        setup = StepSetup(
+        setup = replace(
+            layers,
             fused_head=fused_head,
-            fuses_layers=fuses_layers,
             mlp_tokens=execution.mlp_tokens,
             inputs_on_host=execution.savings.inputs_on_host if recomputes else frozenset(),
             tensor_split=self.partition.split,
@@ -194,7 +192,7 @@ class SpreadModel:
         seed: int,
         steps: bool,
         bucket_bytes: int,
-        fuses_layers: bool,
+        layers: StepSetup,  # Says what is fused and what is compiled
     ) -> list[Outcome]:
         """This rank's share of a step, with the exchange of its gradients."""
         has_hooks = self._begin_pass(self._describe_pass(scoring, steps), caller.shortcuts)
@@ -213,7 +211,7 @@ class SpreadModel:
                     self.gradients.exchanging(count, fused_head=head_name, bucket_bytes=bucket_bytes, steps=steps)
                 )
             recomputes = caller.shortcuts.allows(Shortcut.CHECKPOINTING)
-            setup = stack.enter_context(self._running(fused_head, recomputes, fuses_layers=fuses_layers))
+            setup = stack.enter_context(self._running(layers, fused_head, recomputes))
             stack.enter_context(caller.watching(self.structure.blocks))
             if self.layout.dp > 1:
                 join = partial(dist.all_reduce, op=dist.ReduceOp.MAX, group=self.partition.dp_group)
@@ -226,9 +224,7 @@ class SpreadModel:
         dist.all_reduce(totals, group=self.partition.all_group)
         router_loss.totals = totals
 
-    def run_alone(
-        self, micro_batches: Sequence[Pieces], scoring: Scoring, caller: Caller, *, fuses_layers: bool
-    ) -> None:
+    def run_alone(self, micro_batches: Sequence[Pieces], scoring: Scoring, caller: Caller, layers: StepSetup) -> None:
         """The same passes without any communication. They take the same memory, and their numbers mean nothing."""
         self._check_limits()
         if self.partition.split is not None:
@@ -237,7 +233,7 @@ class SpreadModel:
             for party in (self.partition.tensor_group, self.sharding):
                 if party is not None:
                     stack.enter_context(setting(party, "silent", True))
-            setup = stack.enter_context(self._running(self._fused_head(scoring, caller), fuses_layers=fuses_layers))
+            setup = stack.enter_context(self._running(layers, self._fused_head(scoring, caller)))
             self.pipeline.run(micro_batches, scoring, caller, setup.head, seed=0, alone=True)
 
     def _fused_head(self, scoring: Scoring, caller: Caller) -> nn.Linear | None:
@@ -264,7 +260,7 @@ class SpreadModel:
     def generate(self, hf_model: Any, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`, in a layout where each rank has a part of every block."""
         self._begin_pass("generation", Shortcuts())
-        with torch.no_grad(), self._running() as setup, ExitStack() as stack:
+        with torch.no_grad(), self._running(StepSetup(), None) as setup, ExitStack() as stack:
             if setup.head.shard is not None:
                 head = self.core.get_output_embeddings()
                 stack.callback(head.register_forward_hook(lambda _, __, output: setup.head.logits(output)).remove)

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import atexit
+import hashlib
 import io
 import os
 import pickle
@@ -51,6 +52,16 @@ class _HostPickler(pickle.Pickler):
         flat = obj.detach().as_subclass(Tensor).cpu().contiguous().view(-1)
         target = obj.device if obj.device == self.own_device else CPU
         return _rebuild_tensor, (flat.view(torch.uint8).numpy(), obj.dtype, tuple(obj.shape), type(obj), target.type)
+
+
+def _checksum(value: object) -> int | None:
+    """A number that is equal on ranks whose `value` is. None for a value that contains itself."""
+    with io.BytesIO() as buffer, suppress(ValueError, RecursionError):
+        pickler = _HostPickler(buffer, protocol=4)
+        pickler.fast = True  # Or the bytes would depend on which parts are one and the same object.
+        pickler.dump(value)
+        return int.from_bytes(hashlib.blake2b(buffer.getvalue(), digest_size=7).digest())
+    return None
 
 
 def _pickled(value: object, own_device: torch.device = CPU) -> bytes:
@@ -184,6 +195,15 @@ class World:
     def agree(self, value: T, purpose: str = "a message from the first rank") -> T:
         """The first rank's `value`. Tensors on that rank's device arrive on this rank's, and others on the CPU."""
         self.meet(purpose)
+        return self._from_first(value)
+
+    def confirm(self, value: T, purpose: str) -> T:
+        """As `agree`, but `value` is sent only if the checksums show that some rank has another."""
+        own = self.rank if (checksum := _checksum(value)) is None else checksum
+        highest, lowest_negated = self.meet(purpose, [own, -own])
+        return value if highest == -lowest_negated else self._from_first(value)
+
+    def _from_first(self, value: T) -> T:
         if self.rank == 0:
             _send_to_all(_pickled(value, self.device), self.hosts)
             return value

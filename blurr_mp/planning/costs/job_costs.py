@@ -66,6 +66,7 @@ class MicroBatchTime(NamedTuple):
 
 # %% ../../../nbs/planning/costs/job_costs.ipynb #ac5e9786
 _TRACES: LRUCache[tuple[object, ...], list[UnitCost]] = LRUCache(maxsize=512)
+_NO_SAVINGS = Savings()
 
 
 def _with_input_fetched(cost: UnitCost, n_bytes: int) -> UnitCost:
@@ -140,7 +141,8 @@ class Costs:
         """Whether one row's activations in a block outweigh the block, and its MLP can be computed in pieces."""
         costs, positions = self.units(self.job.group_size), self.structure.block_positions
         outweigh = any(costs[position].saved > 2 * self.weights[position] for position in positions)
-        return outweigh and not self.self_checkpointed and can_run_in_pieces(self.core, self.structure.blocks)
+        is_left_alone = self.self_checkpointed or self.job.compiles
+        return outweigh and not is_left_alone and can_run_in_pieces(self.core, self.structure.blocks)
 
     def by_position(self, own: Container[int]) -> tuple[list[int], list[int]]:
         """The bytes of the weights at the positions `own`, and of their gradients. A tied one counts at the last."""
@@ -171,7 +173,7 @@ class Costs:
         is_whole = recompute is Recompute.BLOCK
         settings = TraceSettings(
             recompute=recompute,
-            defers=defers and not is_whole,
+            defers=defers and not (is_whole or self.job.compiles),
             tp=self.tp,
             keeps_casts=keeps_casts or self.job.precision.autocast is None,
             mlp_tokens=self.mlp_tokens if is_whole else None,
@@ -248,7 +250,7 @@ class Costs:
         self,
         stages: Sequence[int],
         rows: int,
-        savings: Savings = Savings(),
+        savings: Savings = _NO_SAVINGS,
         *,
         defers: bool = False,
         keeps_casts: bool = True,

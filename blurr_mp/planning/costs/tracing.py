@@ -218,7 +218,7 @@ class _Trace:
         every_block, is_whole = range(len(self.structure.blocks)), settings.recompute is Recompute.BLOCK
         return StepSetup(
             fused_head=self.fused_head,
-            fuses_layers=self.job.fuses_layers,
+            fuses_layers=self.job.fuses_layers and not self.job.compiles,
             mlp_tokens=settings.mlp_tokens,
             tensor_split=self.split,
             deferred=dict.fromkeys(every_block, self.deferred) if settings.defers else {},
