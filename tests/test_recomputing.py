@@ -112,7 +112,7 @@ def test_as_memory_shrinks_the_cheap_layers_go_first():
     plans = [plan(roomy - share * (roomy - leanest)) for share in (0, 0.01, 0.1, 0.6, 1)]
     levels = [[execution_of(found).savings.level_of(block) for block in range(4)] for found in plans]
     assert all(found.fits for found in plans)
-    assert [max(own).name for own in levels] == ["NOTHING", "CHEAP_LAYERS", "CHEAP_LAYERS", "BLOCK", "BLOCK"]
+    assert [max(own).name for own in levels] == ["NOTHING", "CHEAP_LAYERS", "CHEAP_LAYERS", "MLP", "BLOCK"]
     assert [found.step_seconds for found in plans] == sorted(found.step_seconds for found in plans)
     assert "Blocks that recompute their norms and activations: 0." in str(plans[1])
     assert plans[1].to_dict()["blocks_recomputing_norms"] == [0]

@@ -48,7 +48,7 @@ def notes_on_the_host(search: Search, step_seconds: float) -> list[str]:
         if speed_up >= _WORTH_RANKS:
             layout = ", ".join(f"{name}={value}" for name, value in plan.layout.items())
             notes.append(
-                f"With a process for each device it should be about {speed_up:.1f} times as fast. Start the same script "
-                f"with `torchrun --nproc-per-node {len(search.hardware)}`; the layout would be {layout}."
+                f"With a process for each device it should be about {speed_up:.1f} times as fast. Start the same "
+                f"script with `torchrun --nproc-per-node {len(search.hardware)}`; the layout would be {layout}."
             )
     return notes if len(notes) > 1 else [*notes, "A larger batch or longer rows would give each kernel more to do."]

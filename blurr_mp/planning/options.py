@@ -88,7 +88,7 @@ class Options:
         "auto", COUNT_OR_AUTO, "The most parts that a batch is cut into; 1 turns pipelining off"
     )
     checkpointing: bool | Auto = _option(
-        "auto", SWITCH, "Recompute activations: of as few blocks as memory demands, of all, or of none"
+        "auto", SWITCH, "Recompute activations: as few as memory demands, those of every block, or none"
     )
     offload_optimizer: bool | Auto = _option(
         "auto", SWITCH, "Keep the optimizer's state in host memory: as the last resort, always, or never"

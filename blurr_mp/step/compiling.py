@@ -34,7 +34,8 @@ def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 @cache
 def _compiled_run() -> Callable[..., Any]:
     """Made on first use, because importing the compiler takes seconds."""
-    return torch.compile(_run_block, options={"fallback_random": True}, recompile_limit=_MOST_VERSIONS)
+    settings: dict[str, Any] = {"options": {"fallback_random": True}, "recompile_limit": _MOST_VERSIONS}
+    return torch.compile(_run_block, **settings)
 
 
 def _as_argument(tensor: Tensor) -> Tensor:
