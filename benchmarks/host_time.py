@@ -55,7 +55,7 @@ def host_time(job: str, model: torch.nn.Module) -> list[dict[str, str]]:
     }
     kernels = [kernels_in_a_step(run) for run in runs.values()]
     with torch.autograd.set_multithreading_enabled(False):
-        seconds = wall_clock.in_alternation(*runs.values(), rounds=3)
+        seconds = wall_clock.in_alternation(*runs.values(), rounds=5)
     return [
         {
             "Model": job,
@@ -70,6 +70,8 @@ def host_time(job: str, model: torch.nn.Module) -> list[dict[str, str]]:
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
+    torch.backends.mkldnn.enabled = False  # Setting up its bf16 products is work that an accelerator would do itself.
     print_table(
         "The host's time, by wall clock.", [*host_time("GPT-2", gpt2()), *host_time("Llama, LoRA", llama_with_lora())]
     )

@@ -28,7 +28,8 @@ from blurr_mp.model.torch_internals import (
 __all__ = []
 
 # %% ../../nbs/model/without_data.ipynb #84c0e49e
-_RESULT_LAYOUTS: LRUCache[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = LRUCache(maxsize=50_000)
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+_RESULT_LAYOUTS: LRUCache[Hashable, list[_Layout | None]] = LRUCache(maxsize=50_000)  # Empty for a result in place
 
 
 def _layout_key(value: object) -> Hashable:
@@ -37,14 +38,28 @@ def _layout_key(value: object) -> Hashable:
     return tuple(map(_layout_key, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 
+def _layout(tensor: Tensor | None) -> _Layout | None:
+    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype)
+
+
+def _blank(layout: _Layout | None) -> Tensor | None:
+    return None if layout is None else torch.empty_strided(*layout[:2], dtype=layout[2], device="meta")
+
+
 def _with_remembered_layout(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     key = func, _layout_key(args), _layout_key(list(kwargs.items()))
     if (known := _RESULT_LAYOUTS.get(key)) is not None:
-        shape, stride, dtype = known
-        return torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+        if len(known) > 1:
+            return tuple(map(_blank, known))
+        return _blank(known[0]) if known else args[0]
     result = func(*args, **kwargs)
-    if isinstance(result, Tensor) and result.is_meta and not mutates(func):
-        _RESULT_LAYOUTS[key] = result.shape, result.stride(), result.dtype
+    if mutates(func):
+        if torch.Tag.pointwise in func.tags and result is args[0]:
+            _RESULT_LAYOUTS[key] = []
+        return result
+    results = result if isinstance(result, tuple) and len(result) > 1 else (result,)
+    if result is not None and all(part is None or (isinstance(part, Tensor) and part.is_meta) for part in results):
+        _RESULT_LAYOUTS[key] = [_layout(part) for part in results]
     return result
 
 # %% ../../nbs/model/without_data.ipynb #58723357

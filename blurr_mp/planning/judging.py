@@ -107,7 +107,9 @@ class Judge:
         if plan.fits and policy.defers and not policy.budgets and self.replayed < self.settings.micro_batches:
             # Weight gradients might go on piling up after the micro-batches that were replayed.
             held = most_held(self.actions, execution_of(plan).segments)
-            plan = self._plan(self.savings.least, replace(policy, budgets=tuple(held[at] for at in range(len(self.blocks)))))
+            plan = self._plan(
+                self.savings.least, replace(policy, budgets=tuple(held[at] for at in range(len(self.blocks))))
+            )
         if plan.fits or policy.budgets:
             return plan
         if policy.defers:

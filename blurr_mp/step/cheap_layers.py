@@ -5,22 +5,18 @@
 # %% ../../nbs/step/cheap_layers.ipynb #013be7cb
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from ..model.torch_internals import is_conversion_node, is_reshaping_node, writes_to
 from .overrides import overriding
-from .precision import Precision
 from .probing import Probe, agree, describe, is_linear, sample, takes_one_argument
+from .recipes import Kept, Recipes, Within, running_again
 
 # %% auto #0
-__all__ = ['Context', 'Edge', 'cheap_layers', 'recomputing_cheap_layers']
+__all__ = ['cheap_layers', 'recomputing_cheap_layers']
 
 # %% ../../nbs/step/cheap_layers.ipynb #9956156f
 @Probe
@@ -35,140 +31,50 @@ def cheap_layers(block: nn.Module) -> list[nn.Module]:
     candidates = [layer for layer in leaves if takes_one_argument(type(layer).forward)]
     return [layer for layer in candidates if _repeats_itself(layer, describe(layer))]
 
-# %% ../../nbs/step/cheap_layers.ipynb #2f6c0eec
-Context = AbstractContextManager[object]
-
-
-class _Kept:
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.writes = tensor.detach(), writes_to(tensor)
-
-    def read(self) -> Tensor:
-        if writes_to(self.tensor) != self.writes:
-            raise RuntimeError("A tensor that the backward pass needs has been changed by an in-place operation.")
-        return self.tensor
-
-
-class _Recipe:
-    """A function of a tensor that is kept. All who read it in the same type share one result."""
-
-    def __init__(self, kept: _Kept, compute: Callable[[Tensor], Tensor], dtype: torch.dtype) -> None:
-        self.kept, self.compute, self.dtype = kept, compute, dtype
-
-    @cached_property
-    def result(self) -> Tensor:
-        return self.compute(self.kept.read()).to(self.dtype)
-
-
-class _Reshaped(NamedTuple):
-    recipe: _Recipe
-    shape: torch.Size
-
-    def read(self) -> Tensor:
-        return self.recipe.result.reshape(self.shape)
-
-
-def _run_again(
-    forward: Callable[[Tensor], Tensor], precision: Precision, within: Callable[[], Context], inputs: Tensor
-) -> Tensor:
-    with torch.no_grad(), precision.autocasting([inputs.device]), within():
-        return forward(inputs)
-
-# %% ../../nbs/step/cheap_layers.ipynb #678805e7
-Edge = tuple[Any, int]  # A node of the graph, and one of its outputs
-
-
-def _edge(tensor: Tensor) -> Edge:
-    edge = get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
-
-
-class _Source:
-    """How `tensor` can be had again."""
-
-    def __init__(self, tensor: Tensor, kept: _Kept, compute: Callable[[Tensor], Tensor] = Tensor.detach) -> None:
-        self.kept, self.compute = kept, compute
-        self.alias, self.writes = tensor.detach(), writes_to(tensor)
-        self.alias.data = tensor.new_empty(0)  # It still counts the writes to `tensor`, and does not keep its memory.
-
-    def holds_for(self, tensor: Tensor) -> bool:
-        """A write without gradients leaves no node in the graph."""
-        return writes_to(self.alias) == self.writes and tensor.device == self.alias.device
-
-
+# %% ../../nbs/step/cheap_layers.ipynb #fb7191d9
 class _Pass:
-    def __init__(self, within: Callable[[], Context]) -> None:
-        self.within = within
-        self.sources: dict[Edge, _Source] = {}
-        self.recipes: dict[tuple[Edge, torch.dtype], _Recipe] = {}
+    def __init__(self, within: Within) -> None:
+        self.within, self.recipes = within, Recipes()
+        self.inputs: Kept | None = None  # Of the layer that is running
 
     def before_layer(self, inputs: Tensor) -> None:
-        if (edge := _edge(inputs)) not in self.sources:
-            self.sources[edge] = _Source(inputs, _Kept(inputs))
+        if inputs.requires_grad and inputs not in self.recipes:  # It may be the output of another cheap layer.
+            self.inputs = Kept(inputs)
+            self.recipes.add(inputs, self.inputs.read)
 
     def after_layer(self, layer: nn.Module, inputs: Tensor, output: Tensor) -> None:
-        edge = _edge(inputs)
-        source = self.sources.get(edge)
-        if source is None or source.compute is not Tensor.detach:  # Its input is itself to be recomputed.
-            return
-        if any(saved == edge for saved, _ in self.recipes):
-            compute = partial(_run_again, layer.forward, Precision.in_force(inputs.device), self.within)
-            self.sources[_edge(output)] = _Source(output, source.kept, compute)
-        else:
-            del self.sources[edge]
-
-    def _origin(self, tensor: Tensor) -> Edge | None:
-        """A second conversion would round the values again, so the way back passes at most one."""
-        edge, is_converted = _edge(tensor), False
-        while edge not in self.sources:
-            node = edge[0]
-            if is_conversion_node(node) and not is_converted:
-                is_converted = True
-            elif not is_reshaping_node(node):
-                return None
-            edge = node.next_functions[0]
-        return edge
-
-    def pack(self, tensor: Tensor) -> _Kept | _Reshaped:
-        edge = self._origin(tensor) if tensor.requires_grad else None
-        if edge is None or not (source := self.sources[edge]).holds_for(tensor):
-            return _Kept(tensor)
-        recipe = self.recipes.setdefault((edge, tensor.dtype), _Recipe(source.kept, source.compute, tensor.dtype))
-        return _Reshaped(recipe, tensor.shape)
-
-    def end(self) -> None:
-        """Each saved tensor refers to `pack`, and so to this object, which must not keep the others."""
-        self.sources.clear()
-        self.recipes.clear()
+        kept, self.inputs = self.inputs, None
+        if kept is not None and self.recipes.remove(inputs):
+            self.recipes.add(output, running_again(layer.forward, kept, self.within))
 
 # %% ../../nbs/step/cheap_layers.ipynb #153f74ff
 @contextmanager
 def recomputing_cheap_layers(
     block: nn.Module,
-    within: Callable[[], Context] = nullcontext,  # Entered for each recomputation
+    within: Within = nullcontext,  # Entered for each recomputation
 ) -> Iterator[None]:
     """While this lasts, `block` keeps no output of a norm or an activation. Enter before any override is in place."""
     forward = block.forward
     passes: list[_Pass] = []  # The one under way. A checkpoint within the block runs its layers again outside of it.
 
     def applies(args: tuple[Any, ...]) -> bool:
-        return bool(passes) and len(args) == 1 and isinstance(args[0], Tensor) and args[0].requires_grad
+        return bool(passes) and len(args) == 1 and isinstance(args[0], Tensor)
 
     def before_layer(layer: nn.Module, args: tuple[Any, ...]) -> None:
         if applies(args):
             passes[-1].before_layer(args[0])
 
     def after_layer(layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
-        if applies(args) and output.requires_grad:
+        if applies(args):
             passes[-1].after_layer(layer, args[0], output)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         passes.append(_Pass(within))
         try:
-            with saved_tensors_hooks(passes[-1].pack, lambda packed: packed.read()):
+            with passes[-1].recipes.in_use():
                 return forward(*args, **kwargs)
         finally:
-            passes.pop().end()
+            passes.pop()
 
     with ExitStack() as stack:
         for layer in cheap_layers(block):

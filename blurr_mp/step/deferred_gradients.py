@@ -70,7 +70,9 @@ class DeferredGradients:
         """Put off the weight gradients of the linear layers in `block`."""
         with ExitStack() as stack:
             for layer in filter(_can_defer, block.modules()):
-                stack.enter_context(overriding(layer, partial(self._forward, block, layer, layer.get_parameter("weight"))))
+                stack.enter_context(
+                    overriding(layer, partial(self._forward, block, layer, layer.get_parameter("weight")))
+                )
             yield
 
     def _forward(self, block: nn.Module, layer: Any, param: Tensor, inputs: Tensor) -> Tensor:

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from ..model.hf_internals import LINEAR_TYPES
 from .casts import WeightCasts
 from .fused_lora import fused_lora
 from .precision import Precision
 from .probing import Probe, ThinLinear, agree, describe, sample, takes_one_argument
+from .recipes import Kept, Recipes, running_again
 
 # %% auto #0
 __all__ = []
@@ -85,16 +85,21 @@ class _Gated(NamedTuple):
     down: str
     act: str
 
-    def _finish(self, mlp: nn.Module, gate: Tensor, up: Tensor) -> Any:
-        return getattr(mlp, self.down)(getattr(mlp, self.act)(gate) * up)
-
     def of(self, mlp: nn.Module, inputs: Tensor) -> Any:
-        return self._finish(mlp, getattr(mlp, self.gate)(inputs), getattr(mlp, self.up)(inputs))
+        gate, up, down, act = (getattr(mlp, name) for name in self)
+        return down(act(gate(inputs)) * up(inputs))
 
     def forward(self, mlp: nn.Module, recomputing: Recomputing, inputs: Tensor) -> Any:
-        gate, up = getattr(mlp, self.gate)(inputs), getattr(mlp, self.up)(inputs)
-        finish = partial(self._finish, mlp)
-        return checkpoint(finish, gate, up, use_reentrant=False, context_fn=lambda: (nullcontext(), recomputing()))
+        gate, up, down, act = (getattr(mlp, name) for name in self)
+        gates, values = gate(inputs), up(inputs)
+        opened = act(gates)
+        recipes, kept_values, context = Recipes(), Kept(values), recomputing()
+        opened_again = recipes.add(opened, running_again(act.forward, Kept(gates), lambda: context))
+        with recipes.in_use():
+            hidden = opened * values
+            del opened
+            recipes.add(hidden, lambda: opened_again.result * kept_values.read())
+            return down(hidden)
 
 
 @Probe

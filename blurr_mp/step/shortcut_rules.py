@@ -208,7 +208,6 @@ def _peft(case: Case) -> Iterator[Bar]:
     if not case.peft_wrappers:
         return
     if peft_forward_matters(case.hf_model, case.batch.inputs):
-        # A fused MLP recomputes its last layer, as a checkpoint does.
         for shortcut in (Shortcut.SKIPPING_PEFT, Shortcut.INTERLEAVING, Shortcut.CHECKPOINTING, Shortcut.FUSED_LAYERS):
             yield Bar(shortcut, "peft sets these adapters up anew for each call of the model")
         yield Bar(Shortcut.COMPILING, "peft sets these adapters up anew for each call of the model")

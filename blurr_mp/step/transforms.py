@@ -122,7 +122,7 @@ def fuse_layers(block: nn.Module, number: int, setup: StepSetup) -> Context:
     if not setup.fuses_layers:
         return nullcontext()
     keeps_activations = torch.is_grad_enabled() and not _is_recomputed(block, number, setup)
-    # A sliced layer may pause for another half of the batch, which must not happen within a checkpoint.
+    # A sliced layer may pause for another half of the batch, which must not happen while saved tensors are hooked.
     recomputing = _weakly(setup.within_checkpoint) if keeps_activations and setup.tensor_split is None else None
     return _overriding_all(fused_forwards(block, setup.casts, recomputing))
 

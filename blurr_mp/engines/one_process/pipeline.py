@@ -5,9 +5,11 @@
 # %% ../../../nbs/engines/one_process/pipeline.ipynb #d440f347
 from __future__ import annotations
 
+import gc
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, groupby, repeat
 from typing import Any, NamedTuple, cast
@@ -228,6 +230,19 @@ class MicroBatchRun:
         self.graphs.clear()
 
 # %% ../../../nbs/engines/one_process/pipeline.ipynb #7aa21e69
+@contextmanager
+def _without_collecting_garbage() -> Iterator[None]:
+    """Micro-batches in flight look long-lived to Python, whose full collections would then stall every device."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting_garbage()
 def carry_out(
     actions: Sequence[Action], runs: Sequence[MicroBatchRun], deferred: Mapping[torch.device, DeferredGradients]
 ) -> None:
