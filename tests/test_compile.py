@@ -43,7 +43,8 @@ def test_all_blocks_and_lengths_share_one_graph(graphs, family, checkpointing):
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("family", ["llama", pytest.param("t5", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["llama", "t5"])
 def test_compiled_blocks_train_in_a_pipeline(graphs, family):
     model = tiny(family, attn_implementation="eager")  # The virtual devices' attention needs fixed sizes.
     options = {"compile": True, "micro_batches": 2}
@@ -126,8 +127,19 @@ def hooked():
     return model
 
 
+def checkpointing_itself():
+    model = tiny("gpt2")
+    model.gradient_checkpointing_enable()
+    return model
+
+
 @pytest.mark.parametrize(
-    ("make", "reason"), [(hooked, "the layer mlp of a block has a hook"), (lambda: tiny("mixtral"), "experts")]
+    ("make", "reason"),
+    [
+        (hooked, "the layer mlp of a block has a hook"),
+        (lambda: tiny("mixtral"), "experts"),
+        (checkpointing_itself, "checkpointing=True can take its place"),
+    ],
 )
 def test_what_cannot_be_compiled_is_refused(make, reason):
     model = make()

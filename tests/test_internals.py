@@ -105,6 +105,7 @@ PROBES = {
     "_supports_sdpa": lambda: tiny("bert")._supports_sdpa,
     "_can_record_outputs": lambda: tiny("mixtral").model._can_record_outputs["router_logits"].index == 0,
     "_version": counts_writes,
+    "_base": lambda: torch.ones(2)._base is None and torch.ones(2).view(1, 2)._base is not None,
     "_grouped_mm": lambda: "torch._grouped_mm" in inspect.getsource(F.grouped_mm),
     "_to_copy": lambda: torch.ops.aten._to_copy(torch.ones(1), dtype=torch.int).dtype == torch.int,
     "_fused_sdp_choice": lambda: torch._fused_sdp_choice(*torch.ones(3, 1, 1, 2, 8), dropout_p=0.1) == 0,

@@ -4,16 +4,17 @@ import pytest
 import torch
 from adapted import step, with_lora
 from hardware import use_devices
-from oracle import Record, assert_same, learner, plain_run, weights
+from oracle import Record, assert_same, learner, plain_loss, plain_run, weights
 from torch import nn
 from zoo import FAMILIES, batch, batches, tiny, tiny_config
 
 from blurr_mp.all import plan_training
+from blurr_mp.model.structure import read_structure
 from blurr_mp.planning.choices import Choices
 from blurr_mp.planning.plan import execution_of
 from blurr_mp.planning.schedules.policy import SchedulePolicy
 from blurr_mp.step.cheap_layers import cheap_layers, recomputing_cheap_layers
-from blurr_mp.step.transforms import Recompute
+from blurr_mp.step.transforms import Recompute, StepSetup, transformed
 
 IN_PART = [Recompute.CHEAP_LAYERS, Recompute.MLP]
 
@@ -56,6 +57,17 @@ def test_every_level_at_once_trains_like_plain_pytorch(family, policy):
     assert_same(weights(model), weights(trained))
 
 
+@pytest.mark.parametrize(
+    "setup", [{}, {"recomputed": {1: Recompute.MLP}}, {"checkpointed": {1}, "mlp_tokens": 8}], ids=str
+)
+def test_a_graph_that_is_retained_gives_its_gradients_twice(setup):
+    model = tiny("llama").train()
+    with transformed(model, read_structure(model).blocks, StepSetup(fuses_layers=True, **setup)):
+        loss = plain_loss(model, *batch(model))
+    first, second = (torch.autograd.grad(loss, list(model.parameters()), retain_graph=True) for _ in range(2))
+    assert_same(first, second, rtol=0, atol=0)
+
+
 def gradient_of(block, recomputes):
     torch.manual_seed(1)
     inputs = torch.randn(3, 8, requires_grad=True)
@@ -73,15 +85,44 @@ class Clipped(nn.Linear):
         return super().forward(inputs)
 
 
+class ClippedCopy(Clipped):
+    def forward(self, inputs):
+        return super().forward(inputs.clone())
+
+
+class ClippedInDouble(Clipped):
+    def forward(self, inputs):
+        return super().forward(inputs.double())
+
+
+class SavesAView(nn.Linear):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, inputs, weight):
+            ctx.save_for_backward(inputs.view(-1, 8), weight)
+            return inputs @ weight.T
+
+        @staticmethod
+        def backward(ctx, grad):
+            rows, weight = ctx.saved_tensors
+            return grad @ weight, grad.T @ rows
+
+    def forward(self, inputs):
+        return self.Product.apply(inputs, self.weight) + self.bias
+
+
 @pytest.mark.parametrize(
     "layers",
     [
         lambda: [nn.GELU(), Clipped(8, 8)],
+        lambda: [nn.GELU(), ClippedCopy(8, 8)],
+        lambda: [nn.GELU(), ClippedInDouble(8, 8).double()],
+        lambda: [nn.GELU(), SavesAView(8, 8)],
         lambda: [nn.LayerNorm(8), nn.SiLU(inplace=True), nn.Linear(8, 8)],
         lambda: [nn.RReLU(), nn.Linear(8, 8)],
         lambda: [nn.LayerNorm(8), nn.GELU(), nn.Dropout(0.5), nn.Linear(8, 8)],
     ],
-    ids=["written without gradients", "in place", "random", "one after another"],
+    ids=["written", "copy written", "conversion written", "view", "in place", "random", "one after another"],
 )
 def test_an_output_that_would_not_come_back_is_kept(layers):
     block = nn.Sequential(*layers())

@@ -87,6 +87,10 @@ def writes_to(tensor: Tensor) -> int:
     return int(tensor._version)
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def next_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
@@ -106,8 +110,8 @@ def is_conversion_node(node: Any) -> bool:
 
 
 def is_reshaping_node(node: Any) -> bool:
-    """Whether an autograd node's result has the values of its one input, in the same order."""
-    return node.name() in ("ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "CloneBackward0")
+    """Whether an autograd node's result is a view of all of its input, in the same order."""
+    return node.name() in ("ViewBackward0", "ReshapeAliasBackward0")
 
 
 def run_when_ready(tensor: Tensor) -> None:

@@ -118,7 +118,7 @@ class Judge:
         return plan if needed == self.savings.least else self._plan(needed, policy)
 
     def _within_budgets(self, policy: SchedulePolicy) -> Plan:
-        at_once = replace(policy, backlog=1 / len(self.search.every_block))
+        at_once = replace(policy, backlog=1 / len(self.search.every_block))  # At most one block's gradients wait.
         plan = self._plan(self.savings.least, at_once)
         needed = self.savings.needed(self.hardware.room)
         if needed != self.savings.least:

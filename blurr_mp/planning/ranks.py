@@ -220,7 +220,7 @@ class RanksSearch(Search):
             are_accelerators=[hardware.accelerated] * layout.pp,
             replay=usage,
             rows=costs.rows,
-            in_part=_may_use_host(layout),
+            in_part=layout.tp == 1 and layout.shards == 1,  # Sliced and sharded blocks are recomputed whole.
         )
         savings = search.needed([self.room] * layout.pp)
         segments = costs.costs.host_use.with_copies(costs.segments(savings), costs.blocks, savings)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from ..model.torch_internals import is_conversion_node, is_reshaping_node, writes_to
+from ..model.torch_internals import is_conversion_node, is_reshaping_node, is_view, writes_to
 from .precision import Precision
 
 # %% auto #0
@@ -64,7 +64,10 @@ _Edge = tuple[Any, int]  # A node of the graph, and one of its outputs
 
 
 def _edge(tensor: Tensor) -> _Edge:
-    return (node, tensor.output_nr) if (node := tensor.grad_fn) else (get_gradient_edge(tensor).node, 0)
+    """The node is None for a view that was made without gradients, as within a custom function's `forward`."""
+    if tensor.grad_fn is None and not is_view(tensor):
+        return get_gradient_edge(tensor).node, 0
+    return tensor.grad_fn, tensor.output_nr
 
 
 def _converted(compute: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
@@ -87,9 +90,10 @@ class _Source:
         self.alias, self.writes = tensor.detach(), writes_to(tensor)
         self.alias.data = tensor.new_empty(0)  # It still counts the writes to `tensor`, and does not keep its memory.
 
-    def holds_for(self, tensor: Tensor) -> bool:
-        """A write without gradients leaves no node in the graph."""
-        return writes_to(self.alias) == self.writes and tensor.device == self.alias.device
+    def holds_for(self, tensor: Tensor, is_copy: bool) -> bool:
+        """A write without gradients leaves no node in the graph. A copy has its own count of writes."""
+        is_written = writes_to(self.alias) != self.writes or (is_copy and writes_to(tensor) > 0)
+        return not is_written and tensor.device == self.alias.device
 
     def standing_for(self, tensor: Tensor) -> _Reshaped:
         self.is_used = True
@@ -107,8 +111,8 @@ class Recipes:
     def add(self, tensor: Tensor, compute: Callable[[], Tensor]) -> Recipe:
         """From now on, save `compute` in place of `tensor`, unless that needs no gradient."""
         recipe = Recipe(compute)
-        if tensor.requires_grad:
-            self._sources[_edge(tensor)] = _Source(tensor, recipe)
+        if tensor.requires_grad and (edge := _edge(tensor))[0] is not None:
+            self._sources[edge] = _Source(tensor, recipe)
         return recipe
 
     def __contains__(self, tensor: Tensor) -> bool:
@@ -116,23 +120,27 @@ class Recipes:
 
     def remove(self, tensor: Tensor) -> bool:
         """Forget the recipe for `tensor`. Returns whether it has been saved."""
-        return self._sources.pop(_edge(tensor)).is_used
+        source = self._sources.pop(_edge(tensor), None)
+        return source is not None and source.is_used
 
     def _source_of(self, tensor: Tensor) -> _Source | None:
         """A second conversion would round the values again, so the way back passes at most one."""
         edge, is_converted = _edge(tensor), False
         while edge not in self._sources:
             node = edge[0]
+            if node is None:
+                return None
             if is_conversion_node(node) and not is_converted:
                 is_converted = True
             elif not is_reshaping_node(node):
                 return None
             edge = node.next_functions[0]
-        return self._sources[edge]
+        source = self._sources[edge]
+        return source if source.holds_for(tensor, is_converted) else None
 
     def _pack(self, tensor: Tensor) -> Kept | _Reshaped:
         source = self._source_of(tensor) if tensor.requires_grad else None
-        return source.standing_for(tensor) if source and source.holds_for(tensor) else Kept(tensor)
+        return source.standing_for(tensor) if source else Kept(tensor)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

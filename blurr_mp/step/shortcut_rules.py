@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..model.bnb_internals import bnb_layers
+from ..model.checkpoint_internals import checkpoints_itself
 from blurr_mp.model.hf_internals import (
     core_of,
     image_token_id,
@@ -183,6 +184,8 @@ def _hooks_on_layers(case: Case) -> Iterator[Bar]:
 
 
 def _why_not_compile(block: nn.Module) -> str | None:
+    if checkpoints_itself(block):
+        return "transformers' gradient checkpointing is on (checkpointing=True can take its place)"
     for name, part in block.named_modules():
         if part is not block and foreign_hooks(part):
             return f"the layer {name} of a block has a hook"

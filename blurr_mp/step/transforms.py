@@ -75,10 +75,24 @@ def _overriding_all(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Context
         return stack.pop_all()
 
 
+class _Reusable:
+    """A context that can be entered again, as a checkpoint does in each backward pass of a graph that is retained."""
+
+    def __init__(self, make_context: Callable[[], Context]) -> None:
+        self.make_context = make_context
+
+    def __enter__(self) -> None:
+        self.context = self.make_context()
+        self.context.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.context.__exit__(*error)
+
+
 def _weakly(make_context: Callable[[], Context]) -> Callable[[], Context]:
     """For an override, which the context refers to in turn. That cycle would keep a step's tensors beyond its end."""
     reference = weakref.ref(make_context)
-    return lambda: cast(Callable[[], Context], reference())()
+    return lambda: _Reusable(cast(Callable[[], Context], reference()))
 
 
 def _is_recomputed(block: nn.Module, number: int, setup: StepSetup) -> bool:

@@ -65,6 +65,9 @@ class _Device:
         self.held = 0
 
 # %% ../../../nbs/planning/schedules/zero_bubble.ipynb #d73b503f
+_HASTE = 8  # How much sooner after each other micro-batches are due with `forward_first`
+
+
 class _Scheduler:
     def __init__(self, timeline: Timeline, backlog: float, forward_first: bool, budgets: Sequence[float]) -> None:
         self.timeline, self.backlog = timeline, backlog
@@ -73,9 +76,8 @@ class _Scheduler:
             stage: _Device(stage, segments, budgets[stage] if stage < len(budgets) else inf)
             for stage in timeline.free_at
         }
-        self.pace = max(device.seconds_per_micro_batch for device in self.devices.values()) / (
-            8 if forward_first else 1
-        )
+        busiest = max(device.seconds_per_micro_batch for device in self.devices.values())
+        self.pace = busiest / _HASTE if forward_first else busiest
         way = [segment.forward_seconds for segment in segments] + [
             segment.backward_seconds for segment in segments[::-1]
         ]
@@ -92,7 +94,8 @@ class _Scheduler:
             meeting, link = min(copies, default=(inf, None))
             if meeting > now:
                 for work in self._ready_work(device):
-                    if now + work.seconds - meeting <= meeting - now:
+                    delay_of_copy, wait_for_copy = now + work.seconds - meeting, meeting - now
+                    if delay_of_copy <= wait_for_copy:
                         self._do(work, device)
                         return True
             if link is not None:
