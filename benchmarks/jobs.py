@@ -73,10 +73,9 @@ class Job:
 
     def run(self) -> tuple[Plan, Step]:
         """Train with the callback: the plan that it made, and the second step."""
-        callback = ModelParallelCallback(**self.options)
+        callback = ModelParallelCallback(**{"verify": False, **self.options})  # The tensors have no values to compare.
         with vgpu.hollow(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* offloaded to host memory")  # The plan says so too.
-            warnings.filterwarnings("ignore", "verify could not compare")  # The tensors have no values.
             with Machine(self.capacities) as machine:
                 optimizer = CompactAdamW if self.compact else FusedAdamW
                 step = train_on(machine, *self.build(), callback, precision="bf16", opt_func=optimizer)
