@@ -13,7 +13,7 @@ from .plan import Plan
 from .ranks import RanksSearch
 
 # %% auto #0
-__all__ = ['notes_on_the_host']
+__all__ = []
 
 # %% ../../nbs/planning/host_limit.ipynb #50bc739a
 _WORTH_RANKS = 1.15  # The least speed-up for which `torchrun` is advised

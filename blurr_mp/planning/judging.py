@@ -27,7 +27,7 @@ from .schedules.zero_bubble import most_held
 from .unequal_steps import UnequalSteps
 
 # %% auto #0
-__all__ = ['Settings', 'most_replayed', 'stage_seconds', 'Judge', 'UnequalJudge']
+__all__ = []
 
 # %% ../../nbs/planning/judging.ipynb #6f79cf6e
 @dataclass(frozen=True)

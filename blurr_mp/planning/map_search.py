@@ -14,7 +14,7 @@ from .judging import Judge, Settings, stage_seconds
 from .plan import Plan, execution_of, overshoots
 
 # %% auto #0
-__all__ = ['has_blocks_to_spare', 'MapSearch', 'FoldedMapSearch']
+__all__ = []
 
 # %% ../../nbs/planning/map_search.ipynb #61d4a8e2
 _MOST_EFFORT = 20_000

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from ..model.hf_internals import LINEAR_TYPES
 from ..model.torch_internals import run_when_ready
-from ..model.without_data import autocast_dtype
 from .familiar import awaits_gradient
 from .overrides import is_overridden, overriding
 from .precision import Precision
@@ -55,7 +54,7 @@ class WeightCasts:
 
     def of(self, weight: Tensor) -> Tensor:
         """`weight` in the type that autocast is set to. A gradient passes through to `weight`."""
-        key = weight, autocast_dtype(weight.device.type) or weight.dtype
+        key = weight, Precision.in_force(weight.device).compute_dtype(weight)
         if key[1] == weight.dtype:  # The model has turned autocast off for this layer.
             return weight
         if (copy := self.copies.get(key)) is None:

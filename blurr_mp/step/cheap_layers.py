@@ -16,7 +16,7 @@ from .probing import Probe, agree, describe, is_linear, sample, takes_one_argume
 from .recipes import Kept, Recipes, Within, running_again
 
 # %% auto #0
-__all__ = ['cheap_layers', 'recomputing_cheap_layers']
+__all__ = []
 
 # %% ../../nbs/step/cheap_layers.ipynb #9956156f
 @Probe

@@ -21,7 +21,7 @@ from .masks import Mirrored
 from .overrides import overriding
 
 # %% auto #0
-__all__ = ['compiling']
+__all__ = []
 
 # %% ../../nbs/step/compiling.ipynb #0a49b924
 _MOST_VERSIONS = 256

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from itertools import permutations, product
 from typing import Any, NamedTuple
@@ -20,14 +20,13 @@ from .casts import WeightCasts
 from .fused_lora import fused_lora
 from .precision import Precision
 from .probing import Probe, ThinLinear, agree, describe, sample, takes_one_argument
-from .recipes import Kept, Recipes, running_again
+from .recipes import Kept, Recipes, Within, running_again
 
 # %% auto #0
 __all__ = []
 
 # %% ../../nbs/step/fused_layers.ipynb #dad8363e
 Forward = Callable[..., Tensor]
-Recomputing = Callable[[], AbstractContextManager[object]]
 _FLOATS = torch.float32, torch.bfloat16, torch.float16
 
 
@@ -89,7 +88,7 @@ class _Gated(NamedTuple):
         gate, up, down, act = (getattr(mlp, name) for name in self)
         return down(act(gate(inputs)) * up(inputs))
 
-    def forward(self, mlp: nn.Module, recomputing: Recomputing, inputs: Tensor) -> Any:
+    def forward(self, mlp: nn.Module, recomputing: Within, inputs: Tensor) -> Any:
         gate, up, down, act = (getattr(mlp, name) for name in self)
         gates, values = gate(inputs), up(inputs)
         opened = act(gates)
@@ -126,7 +125,7 @@ def _by_position(fused: Forward, module: nn.Module, *args: Any, **kwargs: Any) -
     return type(module).forward(module, *args, **kwargs) if kwargs else fused(*args)
 
 
-def _fused(module: nn.Module, recomputing: Recomputing | None) -> Forward | None:
+def _fused(module: nn.Module, recomputing: Within | None) -> Forward | None:
     n_children = len(list(module.children()))
     if not takes_one_argument(type(module).forward) or not (n_children == 0 or (recomputing and n_children == 4)):
         return None
@@ -142,7 +141,7 @@ def _fused(module: nn.Module, recomputing: Recomputing | None) -> Forward | None
 def fused_forwards(
     parent: nn.Module,
     casts: WeightCasts,
-    recomputing: Recomputing | None,  # Entered when a gated MLP recomputes its product. None if it is not to.
+    recomputing: Within | None,  # Entered when a gated MLP recomputes its product. None if it is not to.
 ) -> dict[nn.Module, Forward]:
     """A `forward` for each module within `parent` that can be fused. Ask before any override is in place."""
     forwards: dict[nn.Module, Forward] = {}

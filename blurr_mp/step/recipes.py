@@ -19,7 +19,7 @@ from ..model.torch_internals import is_conversion_node, is_reshaping_node, is_vi
 from .precision import Precision
 
 # %% auto #0
-__all__ = ['Within', 'Kept', 'Recipe', 'running_again', 'Recipes']
+__all__ = []
 
 # %% ../../nbs/step/recipes.ipynb #fe1508ee
 class Kept:

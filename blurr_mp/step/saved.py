@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 # %% auto #0
-__all__ = ['Saved']
+__all__ = []
 
 # %% ../../nbs/step/saved.ipynb #e8dd2952
 class _Save(torch.autograd.Function):

@@ -190,7 +190,8 @@ def _why_not_compile(block: nn.Module) -> str | None:
         if part is not block and foreign_hooks(part):
             return f"the layer {name} of a block has a hook"
         if is_overridden(part):
-            return f"{f'the layer {name} of ' if name else ''}a block has a forward of its own"
+            subject = "a block" if part is block else f"the layer {name} of a block"
+            return f"{subject} has a forward of its own"
         if "expert" in name.rpartition(".")[-1]:
             return "the model's experts get another number of tokens in every call"
     return "the model is quantized" if bnb_layers(block) else None

@@ -16,7 +16,7 @@ from ..costs.segments import DeferredWork, Segment
 from .timeline import Action, Kind, Timeline
 
 # %% auto #0
-__all__ = ['most_held', 'zero_bubble']
+__all__ = []
 
 # %% ../../../nbs/planning/schedules/zero_bubble.ipynb #3e63742c
 class _Work(NamedTuple):
