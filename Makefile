@@ -1,14 +1,16 @@
-# Every target first sets up what it needs, in .venv and (for the docs) .quarto-env.
+# Every target first sets up what it needs, in .venv, .venv-oldest or (for the docs) .quarto-env.
 PYTHON ?= python3
 QUARTO_ENV ?= $(CURDIR)/.quarto-env
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+OLDEST := .venv-oldest
+TWO_WORKERS := -n 2 --dist loadgroup --no-loadscope-reorder
+PYTEST := $(BIN)/pytest $(TWO_WORKERS)
 WITH_QUARTO = "$(CONDA)" run -p "$(QUARTO_ENV)"
 
-.PHONY: demo test docs bench lint install quarto
+.PHONY: demo test test-oldest docs bench lint install quarto
 
 demo: $(INSTALLED)
 	$(BIN)/python tools/demo.py
@@ -19,6 +21,10 @@ test: $(INSTALLED)
 	@if [ "$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count())')" = 1 ]; then \
 		BLURR_MP_TEST_DEVICES=cuda $(BIN)/pytest -m gpu; \
 	fi
+
+# The tests that need one process, on the oldest libraries that settings.ini accepts, in a virtual environment of their own.
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest $(TWO_WORKERS) --ignore tests/ranks
 
 docs: $(INSTALLED) quarto
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(WITH_QUARTO) "$(CURDIR)/$(BIN)/nbdev-docs"
@@ -41,6 +47,11 @@ $(INSTALLED): settings.ini setup.py pyproject.toml constraints.txt
 		{ echo "blurr_mp needs Python 3.11 or newer. Name one: make PYTHON=python3.11" >&2; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(OLDEST)/.installed: settings.ini setup.py pyproject.toml constraints-oldest.txt
+	test -x $(OLDEST)/bin/pip || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --constraint constraints-oldest.txt --editable '.[dev]'
 	touch $@
 
 quarto:
