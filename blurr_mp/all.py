@@ -12,8 +12,10 @@ from .learner.compact_adamw import CompactAdamW
 from .learner.factory import get_hf_objects, hf_learner
 from .learner.fused_adamw import FusedAdamW
 from .learner.plans import plan_training
+from .learner.resuming.callback import ResumeCallback
 from .learner.splitter import hf_splitter
 from .learner.text_metrics import Bleu, Rouge
+from .learner.validating import ValidateEveryCallback
 from .learner.wrapper import ModelParallelWrapper
 from .objectives.dpo_loss import DPOLoss
 from .objectives.lm_loss import LMLoss
@@ -24,7 +26,8 @@ from .tasks.token_metrics import TokenAccuracy, TokenPerplexity
 # %% auto #0
 __all__ = ['ModelParallelCallback', 'ModelParallelWrapper', 'parallelize', 'deparallelize', 'hf_splitter', 'LMLoss', 'DPOLoss',
            'TokenAccuracy', 'TokenPerplexity', 'Rouge', 'Bleu', 'FusedAdamW', 'CompactAdamW', 'get_hf_objects',
-           'HFTextBlock', 'HFDataLoaders', 'hf_learner', 'plan_training', 'Plan']
+           'HFTextBlock', 'HFDataLoaders', 'hf_learner', 'plan_training', 'Plan', 'ResumeCallback',
+           'ValidateEveryCallback']
 
 # %% ../nbs/all.ipynb #0e86d913
 _all_ = [
@@ -47,4 +50,6 @@ _all_ = [
     "hf_learner",
     "plan_training",
     "Plan",
+    "ResumeCallback",
+    "ValidateEveryCallback",
 ]

@@ -37,6 +37,10 @@ class CannotGenerate(ValueError):
     """The model generates text, but not in the layout that it is in."""
 
 # %% ../nbs/errors.ipynb #eb9a3835
+class LossDiverged(FloatingPointError):
+    """The training loss or the weights are NaN or infinite, and the fit cannot recover."""
+
+
 def in_brief(error: BaseException) -> str:
     first_line = str(error).partition("\n")[0].rstrip(".")
     return f"{type(error).__name__}: {first_line}"

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
+from torch.distributed import ProcessGroup
+
 # %% auto #0
 __all__ = []
 
@@ -20,7 +22,9 @@ class Processes:
     """One process. Where there are several, all must make the same calls in the same order."""
 
     count = 1
+    rank = 0  # This process's number
     is_main = True  # Whether this process prints and writes files
+    group: ProcessGroup | None = None  # All processes, for a library that sends its own messages between their CPUs
 
     def guarded(self) -> AbstractContextManager[None]:
         """Wraps work that all processes do together, so that one's failure ends the others."""
@@ -40,6 +44,10 @@ class Processes:
     def from_main(self, work: Callable[[], _T]) -> _T:
         """The result of `work`, which the main process alone does, however long it takes."""
         return work()
+
+    def everyones(self, value: _T) -> list[_T]:
+        """Every process's `value`, the main one's first."""
+        return [value]
 
     def union(self, flags: Sequence[bool]) -> list[bool]:
         """For each flag, whether it is true in any process."""

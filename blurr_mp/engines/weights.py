@@ -59,6 +59,10 @@ class Weights:
         """What this process holds of `whole`, which is the weight `name` or state shaped like it."""
         return whole
 
+    def own_indices(self, name: str) -> list[Tensor]:
+        """For each dimension of the whole parameter `name`, the indices that `own_part` keeps."""
+        return [torch.arange(size) for size in self.core.get_parameter(name).shape]
+
     def write_whole(self, held: Mapping[Hashable, Held], scratch: Path | None, write: Write) -> None:
         """Call `write` in the main process, with the whole of each value. `scratch` is a folder for temporary files."""
         write({key: entry.value for key, entry in held.items()})

@@ -22,7 +22,7 @@ from .fingerprints import is_description
 __all__ = []
 
 # %% ../../nbs/learner/checkpoint_format.ipynb #de1fc611
-FORMAT = 2
+FORMAT = 3
 File = Path | IO[bytes]
 
 
@@ -86,6 +86,14 @@ def _is_complete(content: dict[str, Any]) -> bool:
         }:
             return _is_dict_of(state, dict) and _is_dict_of(content.get("model"), Tensor)
     return "opt" not in content and _is_dict_of(content.get("model"), Tensor)
+
+
+def shards_folder_of(file: Path) -> str | None:
+    """The folder of a sharded checkpoint's pieces, relative to its main file's. No weight is read."""
+    match _load(file):
+        case {"shards": {"folder": str(folder)}}:
+            return folder
+    return None
 
 
 def read_checkpoint(file: File) -> dict[str, Any]:

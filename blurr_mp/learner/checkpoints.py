@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from ..engines.interface import Engine
 from ..engines.weights import Held, state_dict_of
 from .base import base_names, note_changes
 from .changed_weights import check_same_model, check_same_weights, follow_changes
-from .checkpoint_format import FORMAT, File, check_matches, read_checkpoint, with_checksums
+from .checkpoint_format import File, check_matches, read_checkpoint, with_checksums
 from .compact_adamw import forget_remainders
 from .fastai_internals import bare_optimizer, optimizer_state
 from .files import nearest_existing, replacing
@@ -39,6 +39,7 @@ from blurr_mp.learner.saved_quantized import (
     without_scales,
 )
 from .saved_scales import BLOCK_ENTRIES, gather_apart, is_gathered_apart, load_scales
+from .shards import Pieces, Shards, own_pieces, sharded_names, write_shards
 from ..model.torch_internals import local_part, shaped_like
 from ..model.weights import move_weight, weight_bytes
 from ..objectives.dpo_loss import DPOLoss, Reference
@@ -60,13 +61,14 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _hypers(opt: Any) -> list[dict[str, Any]]:
+def hypers_of(opt: Any) -> list[dict[str, Any]]:
+    """Each parameter group's hyperparameters, as the dict that the optimizer itself reads."""
     bare = bare_optimizer(opt)
     return list(bare.param_groups if isinstance(bare, torch.optim.Optimizer) else bare.hypers)
 
 
-def _kind(opt: Any) -> str:
-    """Equal for optimizers that can use each other's state."""
+def optimizer_kind(opt: Any) -> str:
+    """A name that is equal for optimizers that can use each other's state."""
     bare = bare_optimizer(opt)
     steps = [getattr(getattr(cb, "func", cb), "__name__", "") for cb in getattr(bare, "cbs", ())]
     return " ".join([type(bare).__name__, *steps])
@@ -78,8 +80,8 @@ def _optimizer_content(opt: Any, whole: Mapping[Hashable, Any]) -> dict[str, Any
         if isinstance(key, tuple):
             name, entry = key
             state.setdefault(name, {})[entry] = value
-    hypers = [{key: _plain(value) for key, value in group.items() if key != "params"} for group in _hypers(opt)]
-    return {"kind": _kind(opt), "state": state, "hypers": hypers}
+    hypers = [{key: _plain(value) for key, value in group.items() if key != "params"} for group in hypers_of(opt)]
+    return {"kind": optimizer_kind(opt), "state": state, "hypers": hypers}
 
 
 def _scores(learn: Learner, file: File) -> dict[str, float]:
@@ -91,6 +93,13 @@ def _scores(learn: Learner, file: File) -> dict[str, float]:
     }
 
 # %% ../../nbs/learner/checkpoints.ipynb #29005729
+class ShardsFolder(NamedTuple):
+    """Where the pieces of a sharded checkpoint go."""
+
+    path: Path
+    recorded_name: str  # The same, relative to the folder that the main file will end up in
+
+
 def left_out(engine: Engine, with_base: bool | None) -> list[str]:
     """The weights that a checkpoint will not hold. All processes call it."""
     if with_base is not None and not isinstance(with_base, bool):
@@ -110,28 +119,61 @@ def held_weights(engine: Engine, but_for: Collection[str] = ()) -> dict[Hashable
     held = {key: Held(weight_of(entry.name), entry.value) for key, entry in engine.weights.held().items()}
     return {key: entry for key, entry in held.items() if entry.name not in but_for}
 
-# %% ../../nbs/learner/checkpoints.ipynb #8b4223ee
-def save_checkpoint(learn: Learner, engine: Engine, file: File, *, with_opt: bool, with_base: bool | None) -> None:
-    """All processes call it, and the main one writes."""
+# %% ../../nbs/learner/checkpoints.ipynb #fc1010ac
+def _whole_state(
+    engine: Engine, opt: Any, pieces: Pieces, scratch: Path | None
+) -> tuple[dict[Hashable, Held], dict[Any, Tensor]]:
+    """The optimizer's state that is not among `pieces`: what is still to be gathered, and what has been."""
+    names = {param: name for name, param in engine.core.named_parameters()}
+    states = {
+        param: {entry: value for entry, value in state.items() if (names[param], entry) not in pieces}
+        for param, state in optimizer_state(opt).items()
+        if param in names
+    }
+    held: dict[Hashable, Held] = {
+        (name, entry): Held(name, _plain(value))
+        for param, name in names.items()
+        for entry, value in states.get(param, {}).items()
+        if not is_gathered_apart(engine, param, entry, value)
+    }
+    return held, gather_apart(engine, states, scratch)
+
+
+def save_checkpoint(
+    learn: Learner,
+    engine: Engine,
+    file: File,
+    *,
+    with_opt: bool,
+    with_base: bool | None,
+    run: Mapping[str, Any] | None = None,  # What `ResumeCallback` adds
+    shards: ShardsFolder | None = None,  # Where each process is to write its own pieces
+) -> None:
+    """Write a checkpoint. All processes call it, and the main one writes `file`."""
     check_same_model(learn, engine)
     check_same_weights(engine)
     follow_changes(learn, engine)
     opt = learn.opt if with_opt else None
     base = left_out(engine, with_base)
-    description = describe_base(engine, base) if base else None
-    held = held_weights(engine, _with_ties(engine, base))  # A weight's key is its name, and that of its state a pair.
+    absent = _with_ties(engine, base)
+    additions: dict[str, Any] = {} if run is None else {"run": run}
+    if base:
+        additions["base"] = describe_base(engine, base)
+
+    pieces: Pieces = {}
+    if shards is not None:
+        names = {name: first for name, first in sharded_names(engine).items() if name not in absent}
+        pieces = own_pieces(engine, set(names.values()), optimizer_state(opt))
+        additions["shards"] = {"folder": shards.recorded_name} | write_shards(engine, pieces, names, shards.path)
+        absent |= names.keys()
+
     scratch = nearest_existing(file.parent) if isinstance(file, Path) else None
-    for name, param in engine.core.named_parameters():
-        for entry, value in optimizer_state(opt).get(param, {}).items():
-            if not is_gathered_apart(engine, param, entry, value):
-                held[name, entry] = Held(name, _plain(value))
-    gathered_apart = gather_apart(engine, optimizer_state(opt), scratch)
+    held_state, gathered_apart = _whole_state(engine, opt, pieces, scratch)
 
     def write(whole: dict[Hashable, Any]) -> None:
         weights = {key: value.detach() for key, value in whole.items() if isinstance(key, str)}
-        content: dict[str, Any] = {"blurr_mp": FORMAT if base or packed_weights(weights) else 1, "model": weights}
-        if description is not None:
-            content["base"] = description
+        version = 3 if shards is not None else 2 if base or packed_weights(weights) else 1
+        content: dict[str, Any] = {"blurr_mp": version, "model": weights, **additions}
         if opt is not None:
             content["opt"] = _optimizer_content(opt, whole | gathered_apart)
             content["random"] = random_state(engine.devices, learn.dls.train)
@@ -142,7 +184,8 @@ def save_checkpoint(learn: Learner, engine: Engine, file: File, *, with_opt: boo
         with with_checksums(), replacing(file) if isinstance(file, Path) else nullcontext(file) as target:
             torch.save(content, target)
 
-    engine.weights.write_whole(held, scratch, write)
+    # A weight's key is its name, and the key of its state is a pair.
+    engine.weights.write_whole(held_weights(engine, absent) | held_state, scratch, write)
 
 # %% ../../nbs/learner/checkpoints.ipynb #e0de6721
 def trained_bytes(learn: Learner, engine: Engine, *, with_opt: bool = False, but_for: Collection[str] = ()) -> int:
@@ -203,14 +246,15 @@ def _load_weight(tensor: Tensor, values: Tensor) -> bool:
     return changes
 
 
-def _load_weights(engine: Engine, saved: Mapping[str, Tensor]) -> None:
+def _load_weights(engine: Engine, saved: Mapping[str, Tensor], shards: Shards | None) -> None:
     layers, packed = quantized_layers(engine.core), packed_weights(saved)
     for name, tensor in without_scales(state_dict_of(engine.core)).items():
         if name in saved and engine.weights.holds(name):
             if name in layers:
                 changes = load_packed(layers[name], packed[name])
             else:
-                changes = _load_weight(tensor, engine.weights.own_part(name, saved[name]))
+                whole = shards.weight(name) if shards is not None and name in shards.weights else saved[name]
+                changes = _load_weight(tensor, engine.weights.own_part(name, whole))
             note_changes(engine, [name] if changes else [])
 
 
@@ -229,27 +273,48 @@ def _own_state(engine: Engine, name: str, whole_shape: torch.Size, saved: Mappin
     return state
 
 
-def _load_optimizer(opt: Any, engine: Engine, saved: Mapping[str, Any]) -> None:
+def _load_optimizer(opt: Any, engine: Engine, saved: Mapping[str, Any], shards: Shards | None) -> None:
     states, whole = optimizer_state(opt), engine.whole_model()
     stepped = {param for group in opt.param_lists for param in group}
     for name, param in engine.core.named_parameters():
         if param in stepped:
             states[param] = {key: value for key, value in states.get(param, {}).items() if key in MARKS}
             if engine.weights.holds(name):
-                states[param] |= _own_state(engine, name, whole.get_parameter(name).shape, saved["state"].get(name, {}))
+                state = saved["state"].get(name, {}) | ({} if shards is None else shards.state(name))
+                states[param] |= _own_state(engine, name, whole.get_parameter(name).shape, state)
     move_state(opt, to_host=engine.offloads or engine.plan is None)  # A plan will find it its place.
     if len(saved["hypers"]) == len(opt.param_lists):
-        for group, hypers in zip(_hypers(opt), saved["hypers"], strict=True):
+        for group, hypers in zip(hypers_of(opt), saved["hypers"], strict=True):
             group.update(hypers)
 
 # %% ../../nbs/learner/checkpoints.ipynb #83448ad8
-def load_checkpoint(learn: Learner, engine: Engine, file: File, *, with_opt: bool, strict: bool, rewinds: bool) -> None:
-    """Check the whole file, then copy it in. With `rewinds`, the random state comes back too."""
+def _open_shards(file: File, engine: Engine, description: Mapping[str, Any]) -> Shards:
+    if not isinstance(file, Path):
+        raise ValueError("This checkpoint keeps its weights in a folder beside it. Give its path, not an open file.")
+    shards = Shards(file.parent / description["folder"], description, engine)
+    shards.volumes.check_intact(engine.processes)
+    return shards
+
+
+def load_checkpoint(
+    learn: Learner,
+    engine: Engine,
+    file: File,
+    *,
+    with_opt: bool,
+    strict: bool,
+    rewinds: bool,  # Whether the random state comes back too
+    content: dict[str, Any] | None = None,  # What `read_checkpoint` gave, if the file has been read already
+) -> None:
+    """Check the whole checkpoint, then copy it into the model and the optimizer. All processes call it."""
     check_same_model(learn, engine)
-    content = read_checkpoint(file)
+    content = content or read_checkpoint(file)
+    shards = _open_shards(file, engine, content["shards"]) if "shards" in content else None
+    if shards is not None:
+        content = content | {"model": content["model"] | shards.blanks()}
     _check_weights(file, engine, content, strict)
     engine.abandon_step()
-    _load_weights(engine, content["model"])
+    _load_weights(engine, content["model"], shards)
     forget_remainders(bare_optimizer(learn.opt), engine.core.parameters())
     if isinstance(learn.loss_func, DPOLoss):  # A file without a reference holds the model that is to be it.
         learn.loss_func.reference = (
@@ -257,9 +322,9 @@ def load_checkpoint(learn: Learner, engine: Engine, file: File, *, with_opt: boo
         )
     if not with_opt:
         return
-    if "opt" not in content or content["opt"]["kind"] != _kind(learn.opt):
+    if "opt" not in content or content["opt"]["kind"] != optimizer_kind(learn.opt):
         warnings.warn(f"{file} holds no state for this optimizer. Only the weights were loaded.", stacklevel=2)
         return
-    _load_optimizer(learn.opt, engine, content["opt"])
+    _load_optimizer(learn.opt, engine, content["opt"], shards)
     if rewinds:
         set_random_state(content["random"], engine.devices, learn.dls.train)

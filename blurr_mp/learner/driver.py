@@ -32,6 +32,7 @@ from .exporting import export_learner
 from .failures import CleanFailures, uninterrupted
 from .fastai_internals import aim_loaders, backward_and_step, forget_batch, stock
 from .fingerprints import remembering_fingerprints
+from .fitting import Fitting
 from .interlude import OUTER_EVENTS, interlude
 from .late_logits import LateLogits
 from .optimizer import step_optimizer
@@ -202,6 +203,8 @@ class Driver(_BatchDriver):
         self.logger = learn.logger
         self.is_in_loop = False  # Whether a fit or one of fastai's events is under way
         self.paused: list[Callback] | None = None  # During an interlude, the callbacks of the fit around it
+        self.fitting: Fitting | None = None  # The fit whose epochs are under way
+        self.latest_fit: Fitting | None = None  # The same, and still during its `after_fit`
         self.failing_cleanly = CleanFailures(engine, self._after_failure)
         begin_history(engine)
 
@@ -230,8 +233,14 @@ class Driver(_BatchDriver):
         if isinstance(self.learn.loss_func, ObjectiveLoss):
             self.learn.loss_func.adapt_to(self.engine.core)
 
+    def _fit_in_training(self) -> Fitting | None:
+        """The fit that is under way, unless it is validating."""
+        return self.fitting if self.learn.training and self.paused is None else None
+
     def announce(self, event: str) -> None:
         keep_in_step(self.learn, event, self.processes)
+        if (fitting := self._fit_in_training()) is not None:
+            fitting.before_event(event)
         with setting(self, "is_in_loop", True):
             self._announce(event)
 
@@ -257,6 +266,7 @@ class Driver(_BatchDriver):
 
     def _announce_fit(self) -> None:
         learn = self.learn
+        self.latest_fit = None
         self.wake()
         self.logger = learn.logger = learn.logger if self.processes.is_main else noop
         if self.processes.count > 1:
@@ -278,12 +288,19 @@ class Driver(_BatchDriver):
         self.preparation = Preparation(self.learn, self.engine, self.verifier)
         self.is_first_step = True
         self.engine.abandon_step()  # Zeroed gradients would keep frozen weights decaying, and leftovers would count.
+        fitting = self.latest_fit = Fitting(self.preparation, is_finding_lr=bool(self._lr_finders()))
         try:
-            with self.failing_cleanly(), setting(self, "is_in_loop", True), counting_samples(self.learn):
+            with (
+                fitting.outliving_sigterm(),
+                self.failing_cleanly(),
+                setting(self, "is_in_loop", True),
+                setting(self, "fitting", fitting),
+                counting_samples(self.learn),
+            ):
                 check_same_weights(self.engine)
                 prepare_savers(self.learn, self.engine)
                 with remembering_fingerprints(self.engine):
-                    stock(self.learn, "fit")()
+                    fitting.run()
         except LOOP_CANCELS:
             raise
         except BaseException:
@@ -292,9 +309,17 @@ class Driver(_BatchDriver):
                     finder.after_fit()  # Or the weights would stay as the search's huge steps left them.
             raise
 
+    def all_batches(self) -> None:
+        if (fitting := self._fit_in_training()) is None:
+            stock(self.learn, "all_batches")()
+        else:
+            fitting.train_batches()
+
     def one_batch(self, index: int, batch: Any) -> None:
         with self.failing_cleanly():
             stock(self.learn, "one_batch")(index, self.processes.agree(batch))
+            if (fitting := self._fit_in_training()) is not None:
+                fitting.after_batch()
 
     @contextmanager
     def reconciling_types(self) -> Iterator[None]:
@@ -347,6 +372,8 @@ class Driver(_BatchDriver):
 
     def save(self, file: Any, with_opt: bool = True, *, with_base: bool | None = None, **_: Any) -> Any:
         with self.processes.guarded():
+            if self.is_in_loop and self.latest_fit is not None:
+                self.latest_fit.before_save()
             self.place_for_saving()
             path = self._checkpoint_path(file)
             save_checkpoint(self.learn, self.engine, path, with_opt=with_opt, with_base=with_base)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from fastai.callback.core import CancelEpochException
 from fastai.learner import Learner, SkipToEpoch
 from torch import Tensor
 
@@ -23,7 +24,20 @@ OVERRIDES = {
     "_do_one_batch": "compute_batch",
     "_backward": "backward",
     "_step": "step",
-    **{name: name for name in ("one_batch", "validate", "get_preds", "predict", "to_detach", "save", "load", "export")},
+    **{
+        name: name
+        for name in (
+            "all_batches",
+            "one_batch",
+            "validate",
+            "get_preds",
+            "predict",
+            "to_detach",
+            "save",
+            "load",
+            "export",
+        )
+    },
 }
 
 
@@ -37,6 +51,13 @@ def stock(learn: Learner, driver_method: str) -> Callable[..., Any]:
 def backward_and_step(learn: Learner) -> None:
     """The backward pass and the optimizer's step, each with its events, and `zero_grad`."""
     learn._do_grad_opt()
+
+
+def run_epochs(learn: Learner, first: int) -> None:
+    """The epochs of a fit from `first` on, each with its events. The earlier ones fire none."""
+    for epoch in range(first, learn.n_epoch):
+        learn.epoch = epoch
+        learn._with_events(learn._do_epoch, "epoch", CancelEpochException)
 
 
 def forget_batch(learn: Learner) -> None:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -28,6 +29,7 @@ from .precision import precision_of
 from .random_state import keeping_generators
 from .ranks import follow_parameters
 from .reference import with_blank_reference
+from .resuming.jobs import as_seen, seen_in_batches
 from .stock_losses import move_loss, stock_objective
 from .verify import Verifier
 from ..model.dry_run import twin
@@ -120,6 +122,7 @@ class Preparation:
         self.allowance = Allowance(learn, engine)
         self.planned: _Planned | None = None  # What the plan in force was made for
         self.late_readers: set[bool] = set()  # The values of `learn.training` at which logits were read unannounced
+        self.job_before: Job | None = None  # While a resumed fit is planned, the job that the interrupted one had
         self.rows_are_isolated = False  # Whether the model has been seen to keep packed rows apart
 
     def get_ready(self, batch: Batch, scale: float | None, dl: object) -> tuple[Scoring, Demands]:
@@ -176,12 +179,14 @@ class Preparation:
         learn, engine = self.learn, self.engine
         trainable = [param.requires_grad for param in engine.core.parameters()]
         barred = frozenset(shortcut for shortcut in COSTLY if not engine.shortcuts.allows(shortcut))
-        wanted = _Planned(self._job(batch, scoring, sizes), trainable, barred)
+        wanted = _Planned(self.job_before or self._job(batch, scoring, sizes), trainable, barred)
         known = None if self.planned is None else self.planned.job.workload
         if wanted == self.planned and not (known and outgrows(engine.ready_to_cut(batch, scoring), known)):
             return
         check_adapters(engine.core)
-        if workload := workload_of(wanted.job, batch, scoring, engine=engine, dl=dl, earlier=known):
+        if self.job_before is not None:
+            workload = self.job_before.workload
+        elif workload := workload_of(wanted.job, batch, scoring, engine=engine, dl=dl, earlier=known):
             wanted = wanted._replace(job=replace(wanted.job, padded=True, workload=workload))
         if not any(wanted.trainable):
             raise ValueError("Every parameter is frozen, so there is nothing to train. Call learn.unfreeze().")
@@ -276,3 +281,34 @@ class Preparation:
         """Plan for training before it begins."""
         with self.as_in_training():
             self.get_ready(self.sample(), scale=1.0, dl=self.learn.dls.train)
+
+    def _setting(self) -> str:
+        """The devices and the options, which with the job decide the plan."""
+        devices, options = list(map(str, self.engine.devices)), sorted(self.engine.options.portable().items())
+        return f"{self.engine.processes.count} {devices} {options} {precision_of(self.learn).autocast}"
+
+    def _division(self) -> str:
+        """How the model and each batch are divided, which decides what dropout draws for which number."""
+        plan = self.engine.plan
+        return "" if plan is None else f"{plan.layout} {plan.device_map} {plan.micro_batches}"
+
+    def state(self) -> dict[str, Any]:
+        """What the plan in force was made for, as plain values."""
+        found: dict[str, Any] = {"setting": self._setting(), "division": self._division(), "job": None}
+        if self.planned is not None:
+            found["job"] = seen_in_batches(self.planned.job)
+        return found | {"late_readers": sorted(self.late_readers)}
+
+    def plan_as_before(self, state: Mapping[str, Any]) -> bool:
+        """Plan for a resumed fit, and say whether the model and the batches are divided as they were.
+
+        A plan depends on the batches that came before. In the same setting, the interrupted fit's job is planned again.
+        """
+        self.late_readers = set(state["late_readers"])
+        with self.as_in_training():
+            batch, job = self.sample(), None
+            if self.engine.processes.agree(state["job"] is not None and state["setting"] == self._setting()):
+                job = as_seen(self._job(batch, self.scoring(batch, 1.0)[0], batch.sizes), state["job"])
+            with setting(self, "job_before", job):
+                self.get_ready(batch, scale=1.0, dl=self.learn.dls.train)
+        return bool(state["division"] == self._division())

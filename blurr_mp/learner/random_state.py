@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 # %% auto #0
@@ -22,7 +23,7 @@ def _shuffler(dl: object) -> random.Random | None:
 
 
 def random_state(devices: Sequence[torch.device], dl: object = None) -> dict[str, Any]:
-    """Of the host, of `devices` and of the loader `dl`. It is a part of the checkpoint format."""
+    """The state of PyTorch's generators and of the loader `dl`. It is a part of the checkpoint format."""
     accelerators, shuffler = [device for device in devices if device.type != "cpu"], _shuffler(dl)
     return {
         "cpu": torch.get_rng_state(),
@@ -42,11 +43,34 @@ def set_random_state(state: dict[str, Any], devices: Sequence[torch.device], dl:
         shuffler.setstate(state["shuffle"])
 
 
+def _torch_shuffler(dl: object) -> torch.Generator | None:
+    return dl.generator if isinstance(dl, torch.utils.data.DataLoader) else None
+
+
+def all_generators(devices: Sequence[torch.device], dl: object = None) -> dict[str, Any]:
+    """`random_state`, and the generators that a user's transforms and callbacks may draw from."""
+    kind, keys, *rest = np.random.get_state()
+    shuffler = _torch_shuffler(dl)
+    return random_state(devices, dl) | {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "loader": None if shuffler is None else shuffler.get_state(),
+    }
+
+
+def set_all_generators(state: dict[str, Any], devices: Sequence[torch.device], dl: object = None) -> None:
+    set_random_state(state, devices, dl)
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if state["loader"] is not None and (shuffler := _torch_shuffler(dl)) is not None:
+        shuffler.set_state(state["loader"].clone())
+
+
 @contextmanager
 def keeping_generators(devices: Sequence[torch.device], dl: object = None) -> Iterator[None]:
-    """Whatever is drawn within leaves no trace."""
-    state = random_state(devices, dl)
+    """Put the generators back afterwards, so that whatever is drawn within leaves no trace."""
+    state = all_generators(devices, dl)
     try:
         yield
     finally:
-        set_random_state(state, devices, dl)
+        set_all_generators(state, devices, dl)

@@ -26,10 +26,11 @@ __all__ = []
 # The keys of the scales and of their codes, in the state of `CompactAdamW` and of bitsandbytes' optimizers
 _CODES = {"ratio_scales": "ratio", "root_scales": "root", "absmax1": "state1", "absmax2": "state2"}
 _SAVED_LEVELS = {"absmax1": "qmap1", "absmax2": "qmap2"}
+SCALE_ENTRIES = frozenset(_CODES)
 BLOCK_ENTRIES = frozenset([*_CODES, *_SAVED_LEVELS.values()])
 
 
-def _for_each_number(scales: Tensor, shape: torch.Size) -> Tensor:
+def for_each_number(scales: Tensor, shape: torch.Size) -> Tensor:
     return scales.repeat_interleave(BLOCK)[: shape.numel()].view(shape)
 
 
@@ -43,7 +44,7 @@ def _for_each_block(scales: Tensor) -> Tensor:
 def _shortened(scales: Tensor) -> Tensor:
     """One for each block, if that loses nothing."""
     by_block = _for_each_block(scales)
-    return by_block if torch.equal(_for_each_number(by_block, scales.shape), scales) else scales
+    return by_block if torch.equal(for_each_number(by_block, scales.shape), scales) else scales
 
 # %% ../../nbs/learner/saved_scales.ipynb #ea91a7eb
 def is_gathered_apart(engine: Engine, param: Tensor, key: str, value: object) -> bool:
@@ -56,7 +57,7 @@ def is_gathered_apart(engine: Engine, param: Tensor, key: str, value: object) ->
 def _to_gather(engine: Engine, name: str, key: str, value: Tensor) -> Held:
     if key in _CODES and (engine.layout.tp > 1 or engine.layout.shard):
         param = engine.core.get_parameter(name)
-        return Held(name, shaped_like(param, _for_each_number(value, local_part(param).shape), on_host=False))
+        return Held(name, shaped_like(param, for_each_number(value, local_part(param).shape), on_host=False))
     return Held(name, [value.cpu()])  # In a list, it is not taken to be divided like its weight.
 
 
@@ -85,7 +86,7 @@ def _regroup(codes: Tensor, scales: Tensor, levels: Tensor) -> Tensor:
     by_block, midpoints = _for_each_block(scales), (levels[1:] + levels[:-1]) / 2
     for chunk in chunks(codes.numel()):
         own_codes, old = codes.view(-1)[chunk], scales.reshape(-1)[chunk]
-        new = _for_each_number(by_block[chunk.start // BLOCK : chunk.stop // BLOCK], old.shape)
+        new = for_each_number(by_block[chunk.start // BLOCK : chunk.stop // BLOCK], old.shape)
         if (grown := new > old).any():
             recoded = own_codes.cpu()
             shares = levels[recoded[grown].int()] * (old[grown] / new[grown])
@@ -108,6 +109,6 @@ def load_scales(state: dict[str, Any], saved: Mapping[str, Any], own_part: Calla
         if scales.shape == shape:
             state[key] = _regroup(codes, own_part(scales), _levels(saved, key))
         elif codes.shape != shape:
-            state[key] = _regroup(codes, own_part(_for_each_number(scales, shape)), _levels(saved, key))
+            state[key] = _regroup(codes, own_part(for_each_number(scales, shape)), _levels(saved, key))
         else:
             state[key] = scales.clone()

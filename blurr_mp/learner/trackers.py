@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from collections.abc import Sized
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -68,14 +67,18 @@ def _check_room(files: list[Path], n_bytes: int, copies: int) -> None:
         )
 
 
-def _check_has_score(learn: Learner, cb: SaveModelCallback) -> None:
-    valid = learn.dls.valid
+def has_no_validation_data(learn: Learner) -> bool:
     with suppress(TypeError):  # A stream has no length.
-        if not cb.every_epoch and not cb.monitor.startswith("train_") and isinstance(valid, Sized) and len(valid) == 0:
-            raise ValueError(
-                f"SaveModelCallback monitors {cb.monitor}, and there is no validation data. Hold some rows out, or "
-                "give it monitor='train_loss' or every_epoch=True."
-            )
+        return len(learn.dls.valid) == 0
+    return False
+
+
+def _check_has_score(learn: Learner, cb: SaveModelCallback) -> None:
+    if not cb.every_epoch and not cb.monitor.startswith("train_") and has_no_validation_data(learn):
+        raise ValueError(
+            f"SaveModelCallback monitors {cb.monitor}, and there is no validation data. Hold some rows out, or "
+            "give it monitor='train_loss' or every_epoch=True."
+        )
 
 # %% ../../nbs/learner/trackers.ipynb #a17fe7a8
 def _saved_score(file: Path, monitor: str) -> float | None:

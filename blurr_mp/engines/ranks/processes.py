@@ -37,7 +37,9 @@ class AllRanks(Processes):
         self.world = world
         self.guard = Guard(world)
         self.count = world.size
+        self.rank = world.rank
         self.is_main = world.rank == 0
+        self.group = world.hosts
 
     def guarded(self) -> AbstractContextManager[None]:
         return self.guard()
@@ -61,6 +63,11 @@ class AllRanks(Processes):
         with self.guard():
             self.world.on_first(lambda: results.append(work()))
             return self.world.agree(results, "the first rank's result")[0]
+
+    def everyones(self, value: _T) -> list[_T]:
+        purpose = _asking_function()
+        with self.guard():
+            return self.world.everyones(value, purpose)
 
     def union(self, flags: Sequence[bool]) -> list[bool]:
         with self.guard():

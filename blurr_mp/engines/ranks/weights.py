@@ -59,6 +59,9 @@ class PartitionedWeights(Weights):
     def own_part(self, name: str, whole: Tensor) -> Tensor:
         return self.partition.own_part(name, whole)
 
+    def own_indices(self, name: str) -> list[Tensor]:
+        return self.partition.own_indices(name)
+
     def write_whole(self, held: Mapping[Hashable, Held], scratch: Path | None, write: Write) -> None:
         whole: dict[Hashable, Any] = {}
         failure: OSError | None = None
