@@ -37,8 +37,11 @@ class CannotGenerate(ValueError):
     """The model generates text, but not in the layout that it is in."""
 
 # %% ../nbs/errors.ipynb #eb9a3835
-class LossDiverged(FloatingPointError):
-    """The training loss or the weights are NaN or infinite, and the fit cannot recover."""
+class LossDiverged(FloatingPointError, ValueError):
+    """The training loss or the weights are NaN or infinite, and the fit cannot recover.
+
+    It is a `ValueError` too, like every failure whose message names its own remedy.
+    """
 
 
 def in_brief(error: BaseException) -> str:

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from .failures import one_line
-from .settings import QLORA_RANK, read_settings_file
+from .settings import CHECKPOINT, QLORA_RANK, read_settings_file
 from ..planning.options import BYTES, COUNT, COUNT_OR_AUTO, FLAG, RATES, SHARE, SWITCH, Options, Values
 from ..tasks.registry import task_names
 
@@ -163,6 +163,13 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     add("--max-length", type=_count, metavar="N", help="most tokens in a row (default: 512; 2048 for conversations)")
 
 
+def _add_long_run(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--resume", action="store_true", help="save checkpoints in --out, and go on from the one that is there")
+    add("--save-every", type=_count, metavar="N", help="steps between checkpoints (default: 500 with --resume)")
+    add("--validate-every", type=_count, metavar="N", help="validate every N steps, as well as after each epoch")
+
+
 def _add_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--config", metavar="FILE", help="a YAML file with the same keys as these flags, which win over it")
@@ -170,6 +177,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     _add_data(parser)
     add("--lora-rank", type=_count, metavar="N", help="train LoRA adapters of this rank, not the weights")
     add("--epochs", type=_count, default=1, metavar="N", help="passes over the data (default: 1)")
+    add("--max-steps", type=_count, metavar="N", help="train for this many optimizer steps, in the place of --epochs")
     add("--bs", type=_count, default=8, metavar="N", help="rows in a batch, over all devices (default: 8)")
     rates = "1e-4, or 3e-4 with LoRA; for preferences 5e-6, or 5e-5 with LoRA; 1e-3 for T5"
     add("--lr", type=_positive, metavar="F", help=f"peak learning rate (default: {rates})")
@@ -177,6 +185,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", help="save the model, its tokenizer, its label names and these settings here")
     add("--merge", action=argparse.BooleanOptionalAction, help="save a plain model, with the adapters merged into it")
     add("--overwrite", action="store_true", help="replace a model that is already in --out")
+    _add_long_run(parser)
     add("--seed", type=_seed, default=0, metavar="N", help="fixes the split, the order and dropout (default: 0)")
     _add_job_options(parser)
 
@@ -222,14 +231,24 @@ def _check_data(flag: str, given: str) -> None:
         raise ValueError(f"{flag} {given} {problem}. Give a CSV, TSV, JSON Lines, Parquet, CoNLL or text file.")
 
 
-def _check_out(out: Path, overwrite: bool) -> None:
+def _check_out(out: Path, *, overwrite: bool, resume: bool) -> None:
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ValueError(f"Cannot save to {out}: {nearest} is not a folder that you can write to. Give another --out.")
+    if overwrite:
+        return
+    if (out / CHECKPOINT).exists():
+        if resume:
+            return
+        raise ValueError(
+            f"{out} holds the checkpoint of a run that was interrupted. Add --resume to go on with it, or --overwrite "
+            "to start again."
+        )
     # A new disk has a `lost+found`, and a save that was killed leaves its temporary folder.
-    taken = any(path.name != "lost+found" and not path.name.startswith(".partial-") for path in out.glob("*"))
-    if taken and not overwrite:
-        raise ValueError(f"{out} already exists and is not empty. Give another --out, or add --overwrite.")
+    names = {path.name for path in out.glob("*")} - {"lost+found", CHECKPOINT.parent.name}
+    if any(not name.startswith(".partial-") for name in names):
+        finished = " It has no checkpoint to resume from, so its run may have finished." if resume else ""
+        raise ValueError(f"{out} already exists and is not empty.{finished} Give another --out, or add --overwrite.")
 
 
 def _check_files(args: argparse.Namespace) -> None:
@@ -241,7 +260,11 @@ def _check_files(args: argparse.Namespace) -> None:
         _check_data("--valid-data", args.valid_data)
     if args.out is not None:
         args.out = Path(args.out).expanduser()
-        _check_out(args.out, args.overwrite)
+        _check_out(args.out, overwrite=args.overwrite, resume=args.resume)
+    elif args.resume or args.save_every is not None:
+        raise ValueError("--resume and --save-every keep their checkpoints in the output folder. Give --out too.")
+    if args.max_steps is not None and args.epochs != 1:
+        raise ValueError("--max-steps and --epochs both say how long to train. Leave one of them out.")
 
 # %% ../../nbs/cli/main.ipynb #6ff5613d
 def main(argv: Sequence[str] | None = None) -> int:

@@ -21,6 +21,7 @@ __all__ = []
 # %% ../../nbs/cli/settings.ipynb #27d9c3ca
 SETTINGS_FILE = "train_settings.yaml"
 SETTINGS_FORMAT = 1
+CHECKPOINT = Path("resume-checkpoint", "resume.pth")  # Within `--out`, until the model has been saved there
 QLORA_RANK = 16  # A quantized model trains only through adapters, so it gets these unless told.
 
 # %% ../../nbs/cli/settings.ipynb #5491bb44
@@ -71,6 +72,9 @@ _NAMES_ELSEWHERE = {
     "num_train_epochs": "epochs",
     "optim": "optimizer",
     "output_dir": "out",
+    "eval_steps": "validate_every",
+    "resume_from_checkpoint": "resume",
+    "save_steps": "save_every",
 }
 
 

@@ -19,7 +19,7 @@ from .adapters import check_can_train_on, import_peft, lasting_name
 from .models import ModelFiles, load_model, open_model
 from .optimizers import DEFAULT_OPTIMIZER, OPT_FUNCS, check_optimizer
 from .recognition import recognise_task, text_columns
-from .settings import QLORA_RANK, saved_value
+from .settings import CHECKPOINT, QLORA_RANK, saved_value
 from ..data.columns import Table, column_names
 from ..data.languages import is_multilingual
 from ..data.readers.text import reading
@@ -27,7 +27,9 @@ from ..data.report import report
 from ..engines.ranks.launch import check_layout
 from ..learner.callback import ModelParallelCallback
 from ..learner.factory import hf_learner
+from ..learner.resuming.callback import ResumeCallback
 from ..learner.saved_quantized import quantized_layers
+from ..learner.validating import ValidateEveryCallback
 from ..model.hf_internals import is_peft
 from ..model.quantized import require_bitsandbytes
 from ..planning.options import Options
@@ -86,6 +88,8 @@ def _loader_options(args: Namespace, task: type[Task], files: ModelFiles) -> dic
     usual = 64 if args.data is None else 2048 if _takes_conversations(task) else 512
     max_length = args.max_length or min(usual, positions, files.tokenizer.model_max_length)
     options = {"bs": args.bs, "max_length": max_length, "seed": args.seed, "device": "cpu"}
+    if args.max_steps is not None:
+        options["max_steps"] = args.max_steps
     if args.pack and not task.can_pack:
         raise ValueError(f"The rows of the task {task.name} cannot be packed. Leave out --pack.")
     if args.chat_template is None:
@@ -151,7 +155,7 @@ class Run(NamedTuple):
 
 
 def _settings_used(args: Namespace, **chosen: Any) -> dict[str, Any]:
-    unsaved = ("command", "config", "debug", "overwrite")
+    unsaved = ("command", "config", "debug", "overwrite", "resume")
     settings = {name: value for name, value in (vars(args) | chosen).items() if name not in unsaved}
     for name in ("model", "data", "valid_data", "chat_template", "speeds"):
         settings[name] = settings[name] and lasting_name(settings[name])
@@ -173,6 +177,15 @@ def _learning_rate(model: Any, task: Task) -> float:
     return 3e-4 if is_peft(model) else 1e-4
 
 # %% ../../nbs/cli/setup.ipynb #9b3deef4
+def _add_long_run_callbacks(learn: Learner, args: Namespace) -> None:
+    if args.resume or args.save_every is not None:
+        learn.path, learn.model_dir = args.out, CHECKPOINT.parent
+        every = {} if args.save_every is None else {"every": args.save_every}
+        learn.add_cb(ResumeCallback(fname=CHECKPOINT.stem, **every))
+    if args.validate_every is not None:
+        learn.add_cb(ValidateEveryCallback(args.validate_every))
+
+
 def set_up(args: Namespace) -> Run:
     """Load what the flags of `blurr-mp train` name, and say what will be trained."""
     options = {name: value for name in Options.described() if (value := getattr(args, name, None)) is not None}
@@ -205,5 +218,6 @@ def set_up(args: Namespace) -> Run:
     learn.lr = args.lr or _learning_rate(model, task)
     if args.precision != "fp32":
         learn = getattr(learn, f"to_{args.precision}")()
+    _add_long_run_callbacks(learn, args)
     chosen = {"model": files.name, "task": kind.name, "max_length": loading["max_length"], "lr": learn.lr}
     return Run(learn, task, demo.prompt if demo else None, _settings_used(args, **chosen))

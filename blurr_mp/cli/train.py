@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import shutil
 import sys
 import warnings
 from argparse import Namespace
@@ -23,7 +24,7 @@ from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 from fastai.torch_core import set_seed
 
-from .settings import SETTINGS_FILE, settings_text
+from .settings import CHECKPOINT, SETTINGS_FILE, settings_text
 from .setup import Run, set_up
 from ..data.report import progress_bars, report
 from ..engines.ranks.launch import launched_ranks
@@ -117,6 +118,14 @@ def quiet_libraries() -> Iterator[None]:
         yield
 
 # %% ../../nbs/cli/train.ipynb #8b4c424a
+def _remove_checkpoint(learn: Learner, out: Path) -> None:
+    def remove() -> None:
+        (out / CHECKPOINT).unlink(missing_ok=True)  # First, so that a kill leaves no checkpoint without its pieces.
+        shutil.rmtree(out / CHECKPOINT.parent, ignore_errors=True)
+
+    getattr(learn, DRIVER).processes.from_main(remove)
+
+
 def train(args: Namespace) -> None:
     """Run `blurr-mp train`."""
     set_seed(args.seed)
@@ -126,6 +135,8 @@ def train(args: Namespace) -> None:
         learn = run.learn
         if args.out is not None:
             rehearse_saving(learn, getattr(learn, DRIVER).engine, args.out, merge=bool(args.merge))
+            if not args.resume:  # There can be one only with --overwrite.
+                _remove_checkpoint(learn, args.out)
         for device in learn.model.device_map.keys() - {"cpu"}:
             torch.accelerator.reset_peak_memory_stats(device)
         before = _held_out_loss(learn)
@@ -135,6 +146,7 @@ def train(args: Namespace) -> None:
             raise ValueError("The loss is no longer a number, so nothing was saved. Lower --lr, and avoid fp16.")
         if args.out is not None:  # Before anything is printed, which a closed pipe would stop.
             _save(run, args.out, merge=bool(args.merge))
+            _remove_checkpoint(learn, args.out)
         _show_placement(learn)
         if before is not None:
             report(f"Validation loss: {before:.4f} before, {after:.4f} after")

@@ -20,6 +20,7 @@ __all__ = []
 
 # %% ../../nbs/learner/divergence.ipynb #4f35e890
 _PATIENCE = 10  # Batches in a row
+_BEFORE_A_LOOK = 3  # So many come first, in which a callback of the user's may load good weights again
 
 
 def has_finite_weights(engine: Engine) -> bool:
@@ -49,7 +50,7 @@ class DivergenceWatch:
             self.first_bad_step = step
         if self.bad_batches >= _PATIENCE:
             raise self._error(f"and has stayed so for {self.bad_batches} batches")
-        if not has_finite_weights(self.engine):
+        if self.bad_batches >= _BEFORE_A_LOOK and not has_finite_weights(self.engine):
             raise self._error("and the weights are no longer finite either")
 
     def check_weights(self, step: int) -> None:

@@ -20,7 +20,7 @@ def free_port():
 
 
 def environment():
-    paths = os.pathsep.join(map(str, (HERE, HERE.parent)))
+    paths = os.pathsep.join(map(str, (HERE, HERE.parent, HERE.parents[1])))
     quiet = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "USE_HUB_KERNELS": "NO", "GLOO_SOCKET_IFNAME": "lo"}
     return os.environ | quiet | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1"}
 
