@@ -45,7 +45,7 @@ CAUSES = {
     "without data": "needs data to run",
     "read more than": "side inputs",
     "auxiliary loss": "own auxiliary loss",
-    "its plan uses": "unknown style",
+    "uses the styles": "unknown style",
     "no tensor-parallel plan": "no plan for its blocks",
     "do not divide": "sizes do not divide",
     "a trial on a few rows": "by `verify`",

@@ -152,7 +152,7 @@ def compare(job: Job, speeds: Mapping[str, float]) -> dict[str, str]:
     held = torch.cuda.memory_allocated()
     learn, steps = job.learner(speeds), LaterSteps()
     with learn.no_bar(), learn.no_logging(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* offloaded to host memory")  # The plan says so too.
+        warnings.filterwarnings("ignore", ".* offloaded to CPU memory")  # The plan says so too.
         learn.fit(1, 1e-5, cbs=[steps])
     del ballast
     plan, peak = learn.model_parallel.plan, torch.cuda.max_memory_allocated() - held

@@ -75,7 +75,7 @@ class Job:
         """Train with the callback: the plan that it made, and the second step."""
         callback = ModelParallelCallback(**{"verify": False, **self.options})  # The tensors have no values to compare.
         with vgpu.hollow(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* offloaded to host memory")  # The plan says so too.
+            warnings.filterwarnings("ignore", ".* offloaded to CPU memory")  # The plan says so too.
             with Machine(self.capacities) as machine:
                 optimizer = CompactAdamW if self.compact else FusedAdamW
                 step = train_on(machine, *self.build(), callback, precision="bf16", opt_func=optimizer)

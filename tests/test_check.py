@@ -113,7 +113,7 @@ def large_copies_lose_their_end(sent, earlier):
     [
         ("vgpu:2", "vgpu:0", nothing_arrives, "from vgpu:2 to vgpu:0. "),
         ("vgpu:1", "vgpu:3", large_copies_lose_their_end, "from vgpu:1 to vgpu:3. "),
-        ("cpu", "vgpu:1", large_copies_lose_their_end, "the host and vgpu:1 arrive"),
+        ("cpu", "vgpu:1", large_copies_lose_their_end, "the CPU and vgpu:1 arrives"),
     ],
 )
 def test_a_broken_link_is_named(check, monkeypatch, source, target, fault, named):
@@ -140,7 +140,7 @@ def test_a_device_that_miscalculates_fails(check, monkeypatch, factor):
 
 def test_offloaded_state_that_never_comes_home_fails(check, monkeypatch):
     monkeypatch.setattr(optimizer, "_send_home", lambda value, home, pins: value.cpu() if home is None else home)
-    status, out, _ = check(only="Training, recomputed")
+    status, out, _ = check(only="Training with checkpointing")
     assert status == 1 and "updates differ" in lines(out, "FAILED")[0]
 
 

@@ -246,7 +246,7 @@ def test_running_out_of_memory_names_the_stage_and_leaves_nothing_behind():
     _, trained = plain_run(deparallelize(copy.deepcopy(model)), data)
     with only_room_for(192 * 2**20):
         held = torch.cuda.memory_allocated()
-        with pytest.raises(torch.OutOfMemoryError, match=rf"{GPU} ran out.*stage 1, with blocks 2.3") as kept:
+        with pytest.raises(torch.OutOfMemoryError, match=rf"{GPU} ran out.*stage 1 .* holds blocks 2.3") as kept:
             learn.fit(1)
         gc.collect()
         assert kept.value and torch.cuda.memory_allocated() == pytest.approx(held, abs=2**16)

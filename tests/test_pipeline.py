@@ -217,14 +217,12 @@ def test_a_plan_that_the_host_limits_names_a_faster_layout():
     job = {"batch_size": 16, "seq_len": 1024, "precision": "bf16"}
     limited = plan_training(medium, "8x24GiB", **job)
     assert limited.micro_batches > 2
-    assert (
-        "The host limits this job" in str(limited) and "torchrun --nproc-per-node 8" in limited.to_dict()["notes"][-1]
-    )
+    assert "The CPU limits this job" in str(limited) and "torchrun --nproc-per-node 8" in limited.to_dict()["notes"][-1]
 
     ranks = plan_training(medium, "8x24GiB", nodes=1, **job)
     assert ranks.step_seconds < limited.step_seconds / 1.15
     assert ", ".join(f"{name}={value}" for name, value in ranks.layout.items()) in str(limited)
-    assert "host limits" not in str(plan_training(medium, "8x24GiB", speeds={"launch_seconds": 1e-6}, **job))
+    assert "CPU limits" not in str(plan_training(medium, "8x24GiB", speeds={"launch_seconds": 1e-6}, **job))
 
 
 @pytest.mark.virtual

@@ -173,7 +173,9 @@ def test_activated_lora_trains():
     assert not torch.equal(
         *(torch.cat([w.flatten() for w in weights(m).values()]) for m in (learn.model.hf_model, make()))
     )
-    with pytest.raises(ValueError, match=r"checkpointing=True.*cannot be recomputed.*peft sets these adapters up anew"):
+    with pytest.raises(
+        ValueError, match=r"checkpointing=True.*cannot be recomputed.*peft sets these adapters up again"
+    ):
         trains_like_a_twin(make, invoked, checkpointing=True)
 
 
@@ -183,7 +185,7 @@ def test_dynamic_rotary_positions_follow_the_whole_batch():
     inputs, targets = batch(model, (3, 14, 4, 9))
     inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
     trains_like_plain(copy.deepcopy(model), [(inputs, targets)])
-    with pytest.raises(ValueError, match=r"micro_batches=2.*cannot be cut.*rotary"):
+    with pytest.raises(ValueError, match=r"micro_batches=2.*cannot be split.*rotary"):
         trains_like_plain(model, [(inputs, targets)], micro_batches=2)
 
 

@@ -35,7 +35,9 @@ def import_peft() -> Any:
     try:
         return import_module("peft")
     except ImportError:
-        raise ValueError("Adapters need peft, which is not installed. Run pip install peft.") from None
+        raise ValueError(
+            "Training adapters needs the peft package, which is not installed. Run pip install peft."
+        ) from None
 
 
 def lasting_name(name: str) -> str:
@@ -87,7 +89,9 @@ def find_adapter(name: str) -> SavedAdapter | None:
     settings = read_settings(Path(file))
     base = settings.get("base_model_name_or_path")
     if not base:
-        raise ValueError(f"The adapter in {name} does not name its base. Fill in base_model_name_or_path in {file}.")
+        raise ValueError(
+            f"The adapter in {name} does not name its base model. Fill in base_model_name_or_path in {file}."
+        )
     if Path(base).name == BASE_FOLDER and Path(name, BASE_FOLDER).is_dir():
         base = str(Path(name, BASE_FOLDER))
     return SavedAdapter(name, base, settings)
@@ -98,10 +102,14 @@ def check_can_train_on(adapter: SavedAdapter, task: type[Task], rank: int | None
     merged = "start from a model that was saved with --merge"
     task_type = adapter.settings.get("task_type")
     if task_type not in (None, _TASK_TYPES.get(task.model_class)):
-        raise ValueError(f"{adapter.name} is an adapter for {task_type}. For the task {task.name}, {merged}.")
+        raise ValueError(
+            f"{adapter.name} is an adapter for {task_type}, so it cannot be trained on this data. For the task "
+            f"{task.name}, {merged}."
+        )
     if rank not in (None, own_rank := adapter.settings.get("r")):
         raise ValueError(
-            f"{adapter.name} is an adapter of rank {own_rank}. Leave out --lora-rank to train it on, or {merged}."
+            f"{adapter.name} is an adapter of rank {own_rank}. Leave out --lora-rank to continue training it, or "
+            f"{merged}."
         )
 
 

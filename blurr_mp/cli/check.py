@@ -47,7 +47,7 @@ def _run_trial(checks: Checks, title: str, trial: Callable[[], Finding], debug: 
                 raise
             if checks.processes.count > 1:
                 _say(finding.verdict, f"{title}: {finding.text}")
-                raise ValueError(f"The check stopped at this trial: {title}. {finding.text}") from error
+                raise ValueError(f"The check stopped at this test: {title}. {finding.text}") from error
     _say(finding.verdict, f"{title}: {finding.text}")
     for message in dict.fromkeys(without_private(str(warning.message)) for warning in caught):
         _say("warning", message[:300])
@@ -79,7 +79,7 @@ def check(args: Namespace) -> None:
         failed = [title for title, trial in checks.trials() if not _run_trial(checks, title, trial, args.debug)]
     if failed:
         _say("Result", "The check failed.")
-        raise ValueError(f"These trials failed: {'; '.join(failed)}. The report gives the cause of each.")
+        raise ValueError(f"These tests failed: {'; '.join(failed)}. The report gives the cause of each.")
     _say("Result", "The check passed.")
     if file is not None and checks.processes.is_main:
         with replacing(file) as partial:

@@ -81,7 +81,7 @@ def _config_changes(files: ModelFiles, task: Task) -> dict[str, Any]:
     if has_own_labels and changes.get("num_labels", len(outputs)) != len(outputs):
         raise ValueError(
             f"The adapter in {files.name} has {len(outputs)} outputs, and the data needs {changes['num_labels']}. "
-            "Start from its base, or from a model that was saved with --merge."
+            "Start from its base model, or from a model that was saved with --merge."
         )
     return changes
 

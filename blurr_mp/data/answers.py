@@ -64,7 +64,10 @@ def _answer(text: Any, start: Any = None) -> Answer:
     try:
         offset = int(float(start))  # A CSV file has "7.0" where the column has a gap.
     except (TypeError, ValueError, OverflowError):
-        raise ValueError(f"The answer_start {listing([start])} is not a number. Count characters from 0.") from None
+        raise ValueError(
+            f"The answer_start {listing([start])} is not a number. Give the position of the answer's first character "
+            "in the context, counted from 0."
+        ) from None
     return Answer(as_text(text), offset)
 
 

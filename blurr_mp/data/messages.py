@@ -51,7 +51,7 @@ def nested_value(text: str) -> Any:
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return ast.literal_eval(text.strip())
         raise ValueError(
-            f"Its text {listing([text])} is not valid JSON ({error}). Mend it, or save the rows as JSON Lines."
+            f"Its text {listing([text])} is not valid JSON ({error}). Correct it, or save the rows as JSON Lines."
         ) from None
 
 # %% ../../nbs/data/messages.ipynb #fa3bab25

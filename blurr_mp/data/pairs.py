@@ -45,7 +45,9 @@ class PairEncoder(Encoder):
         super().__post_init__()
         least = self.hf_tokenizer.num_special_tokens_to_add(pair=True) + 2
         if self.max_length is not None and self.max_length < least:
-            raise ValueError(f"max_length is {self.max_length}; a pair of texts needs at least {least} tokens.")
+            raise ValueError(
+                f"max_length is {self.max_length}, but a pair of texts needs at least {least} tokens. Raise max_length."
+            )
 
     def _tokenize_pairs(self, pairs: Sequence[Pair], **options: Any) -> Any:
         firsts, seconds = map(list, zip(*pairs, strict=True))

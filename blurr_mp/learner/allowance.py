@@ -25,7 +25,7 @@ __all__ = []
 
 # %% ../../nbs/learner/allowance.ipynb #f0d686a5
 _REFUSALS = {
-    Shortcut.CUTTING: "the batch cannot be cut",
+    Shortcut.CUTTING: "the batch cannot be split",
     Shortcut.INTERLEAVING: "micro-batches cannot run side by side",
     Shortcut.CHECKPOINTING: "activations cannot be recomputed",
     Shortcut.COMPILING: "the blocks cannot be compiled",
@@ -56,8 +56,8 @@ def honouring(options: Options, n_processes: int, shortcuts: Shortcuts) -> Short
     for shortcut, option in asked.items():
         if (bar := shortcuts.bar_on(shortcut)) and bar.is_certain:
             raise ValueError(
-                f"Got {option}, but {_REFUSALS[shortcut]}, because {bar.reason}. Leave {option.partition('=')[0]} out, "
-                "and an exact way is chosen."
+                f"Got {option}, but {_REFUSALS[shortcut]}, because {bar.reason}. Leave {option.partition('=')[0]} "
+                "out, and the library will choose a setting that gives the same results as one device."
             )
     wanted = {*asked, Shortcut.CUTTING} if n_processes > 1 else set(asked)
     return Shortcuts(tuple(bar for bar in shortcuts.bars if bar.is_certain or bar.shortcut not in wanted))
@@ -94,7 +94,9 @@ class Allowance:
 
         anywhere = processes.union([not shortcuts.allows(shortcut) for shortcut in Shortcut])
         elsewhere = [shortcut for shortcut, is_barred in zip(Shortcut, anywhere, strict=True) if is_barred]
-        shortcuts = shortcuts.without(Bar(s, "another rank cannot take it") for s in elsewhere if shortcuts.allows(s))
+        shortcuts = shortcuts.without(
+            Bar(s, "it cannot be used on another rank") for s in elsewhere if shortcuts.allows(s)
+        )
         if trains:
             shortcuts = self._in_training = self._in_training.without(shortcuts.bars)
         return shortcuts

@@ -94,7 +94,7 @@ def _undone_afterwards(driver: Driver) -> Iterator[None]:
 def find_batch_size(driver: Driver, max_bs: int) -> int:
     """The largest batch size up to `max_bs` for which a step fits."""
     if not is_count(max_bs):
-        raise ValueError(f"Got {max_bs=}; it must be a whole number from 1.")
+        raise ValueError(f"Got max_bs={max_bs!r}; it must be a whole number, at least 1.")
     engine, preparation = driver.engine, driver.preparation
     driver.wake()
     reasons: list[str] = []
@@ -119,5 +119,5 @@ def find_batch_size(driver: Driver, max_bs: int) -> int:
         with _undone_afterwards(driver):
             found = largest_that_fits(fits, max(max_bs * per_sample // group_size, 1)) * group_size // per_sample
     if not found:
-        raise torch.OutOfMemoryError(f"Not even one row of {longest.length} tokens fits. {reasons[-1]}")
+        raise torch.OutOfMemoryError(f"Not even one row of {longest.length} tokens fits in memory. {reasons[-1]}")
     return found

@@ -47,15 +47,15 @@ def stepping_bnb(bare: Any) -> Iterator[None]:
     """Wraps a step of an optimizer of bitsandbytes."""
     if any(local_part(param) is not param for group in bare.param_groups for param in group["params"]):
         raise ValueError(
-            f"bitsandbytes' {type(bare).__name__} cannot step sharded weights. Use CompactAdamW, or give shard=False."
+            f"bitsandbytes' {type(bare).__name__} cannot update sharded weights. Use CompactAdamW, or give shard=False."
         )
     if not bare.initialized:
         bare.check_overrides()
         bare.initialized = True
         if bare.is_paged:
             warnings.warn(
-                f"{type(bare).__name__} runs without paging here. Where its state does not fit on the devices, it is "
-                "offloaded to host memory instead, and offload_optimizer=True asks for that.",
+                f"{type(bare).__name__} runs without paging here. If its state does not fit on the devices, it is "
+                "offloaded to CPU memory instead. To always offload it, give offload_optimizer=True.",
                 stacklevel=2,
             )
     with setting(bare, "is_paged", False):

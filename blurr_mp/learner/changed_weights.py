@@ -86,8 +86,8 @@ def check_same_weights(engine: Engine) -> None:
     """Refuse, under ranks, a model whose weights are no longer those that were divided."""
     if engine.processes.count > 1 and engine.processes.any(not _is_unchanged(engine)):
         raise ValueError(
-            "The model's weights were resized, added or removed after its Learner was made, and ranks cannot follow "
-            "that. Make such changes first, and then the Learner."
+            "The model's weights were resized, added or removed after its Learner was made, which is not supported "
+            "with several processes. Make such changes first, and then create the Learner."
         )
 
 

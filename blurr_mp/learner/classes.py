@@ -116,8 +116,9 @@ def _check_regression(targets: Targets, n_outputs: int) -> None:
     names = list(map(label_name, targets.classes or ()))
     if targets.problem == ONE_CLASS and names != [str(index) for index in range(len(names))]:
         warn(
-            f"The loss is for numbers, and the targets are the places of {listing(names, 5)} in dls.vocab, from 0. To "
-            "learn the values themselves, use the task 'regression', or RegressionBlock in a DataBlock."
+            f"The loss is a regression loss, but the targets are class indices: the positions of {listing(names, 5)} "
+            "in dls.vocab, counted from 0. To learn the values themselves, use the task 'regression', or "
+            "RegressionBlock in a DataBlock."
         )
 
 

@@ -98,7 +98,7 @@ def check_tensors(tensors: list[Tensor], checksum: int) -> None:
     if _checksum(tensors) != checksum:
         raise ValueError(
             "This exported Learner is damaged: its weights do not match their checksum. Copy the file again from "
-            "where it was saved, or export it anew."
+            "where it was saved, or export it again."
         )
 
 

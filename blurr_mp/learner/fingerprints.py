@@ -180,20 +180,20 @@ def check_same_base(file: object, base: Mapping[str, Any], engine: Engine, *, st
     if faults:
         theirs = f" ({base['name']})" if base["name"] else ""
         message = (
-            f"{file} was saved without its base{theirs}, and this model has another one. {len(faults)} of the "
-            f"{len(saved)} weights differ: {'; '.join(faults[:2])}."
+            f"{file} was saved without its base model{theirs}, and this model has a different base. {len(faults)} of "
+            f"the {len(saved)} weights differ: {'; '.join(faults[:2])}."
         )
         if strict:
             raise ValueError(
-                f"{message} Nothing was loaded. Load the base as it was for training, with the same dtype and "
-                "quantization, or give strict=False to use the checkpoint over this one."
+                f"{message} Nothing was loaded. Load the base model as it was for training, with the same dtype and "
+                "quantization, or give strict=False to use the checkpoint with this base anyway."
             )
         warnings.warn(message, stacklevel=2)
     elif excused:
         warnings.warn(
-            f"This base has the scales of the one that {file} was saved over, but not all of its codes. That is so "
-            f"where another device quantized it (then: {base['quantizer']}; now: {_quantizer()}), and results differ "
-            "slightly.",
+            f"This base model has the same quantization scales as the one that {file} was saved with, but some of its "
+            "quantized values differ. That happens when another kind of device quantized it (then: "
+            f"{base['quantizer']}; now: {_quantizer()}), and results differ slightly.",
             stacklevel=2,
         )
     return names

@@ -42,7 +42,7 @@ def has_any_to_merge(hf_model: Any) -> bool:
     """Whether the model has adapters. Those that no plain model can stand for are refused."""
     core = core_of(hf_model)
     if is_peft(hf_model) and not isinstance(hf_model.base_model, resolve_name("peft.tuners.tuners_utils:BaseTuner")):
-        raise _refusal(hf_model, "it adds a computation that no weight of the base can take over")
+        raise _refusal(hf_model, "it adds a computation that cannot be folded into the base model's weights")
     if not hasattr(core, "peft_config"):  # It has none, or they were unloaded.
         return False
     if not is_peft(hf_model):
@@ -53,7 +53,7 @@ def has_any_to_merge(hf_model: Any) -> bool:
     if peft_forward_matters(hf_model, ()):
         raise _refusal(hf_model, "what it does to a layer depends on the input")
     if getattr(core, "is_quantized", False) and not quantized_layers(core):
-        raise _refusal(hf_model, "its base is quantized by another library than bitsandbytes")
+        raise _refusal(hf_model, "its base model is quantized by a library other than bitsandbytes")
     return True
 
 # %% ../../nbs/learner/merging.ipynb #83cedbad
@@ -114,7 +114,7 @@ def _merged_base(layer: Any) -> nn.Module:
         base = layer.get_base_layer()
     tolerance = 3e-2 if rounds_fp32_products() else 1e-4
     if expected is not None and (base(trial) - expected).norm() > tolerance * expected.norm():
-        raise ValueError("the result would compute something else")
+        raise ValueError("the merged model would give different outputs")
     return base
 
 # %% ../../nbs/learner/merging.ipynb #c1318909
@@ -180,9 +180,9 @@ class _Merger:
             merged = _merged_base(_rebuilt(layer, self.blank.get_submodule(prefix[:-1]), self.weights, prefix, linear))
             after = merged.state_dict()
             if after.keys() != before.keys():
-                raise ValueError("it would have other weights than the base")
+                raise ValueError("the merged model would not have the same set of weights as the base model")
         except (ValueError, RuntimeError, AttributeError) as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".") or "it has no way to"
+            cause = str(error).strip().partition("\n")[0].rstrip(".") or "this kind of adapter does not support merging"
             raise _refusal(self.engine.hf_model, f"peft cannot merge {prefix[:-1]} ({cause})") from error
         if linear is None:
             yield from ((name, mapped_copy(after[name].to(old.dtype), self.scratch)) for name, old in before.items())

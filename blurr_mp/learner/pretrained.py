@@ -102,7 +102,7 @@ def _saves_adapters_alone(learn: Learner, engine: Engine, merge: bool) -> bool:
 def save_folder(learn: Learner, engine: Engine, folder: Path, *, merge: bool = False) -> None:
     """Write the model, its label names and its tokenizer into `folder`, a resolved path. All processes call it."""
     if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file. save_pretrained needs a folder.")
+        raise ValueError(f"{folder} is a file, and save_pretrained needs a folder. Give another path.")
     check_same_model(learn, engine)
     merge = merge and has_any_to_merge(_hf_model(learn))
 
@@ -125,8 +125,8 @@ def save_folder(learn: Learner, engine: Engine, folder: Path, *, merge: bool = F
         engine.weights.write_whole(held_weights(engine, but_for=unused), nearest_existing(folder), write)
     elif engine.layout.divides_model:
         raise ValueError(
-            "The adapters were unloaded from a model that is divided over ranks, and its parts cannot be joined. Call "
-            "learn.save_pretrained(folder, merge=True) in the place of merge_and_unload(), or merge the saved "
+            "The adapters were unloaded from a model that is divided over ranks, and its parts cannot be joined. "
+            "Call learn.save_pretrained(folder, merge=True) instead of merge_and_unload(), or merge the saved "
             "adapter in one process."
         )
     else:
@@ -169,7 +169,8 @@ def rehearse_saving(learn: Learner, engine: Engine, folder: Path, *, merge: bool
                 _write_tokenizer(learn, made)
             except Exception as error:
                 raise ValueError(
-                    f"This model could not be saved after training, so it was not trained. Mend this first: {error}"
+                    "Training was not started, because this model could not be saved after training. Fix this first: "
+                    f"{error}"
                 ) from error
             for file in made.rglob("*.*"):
                 check_replaceable(folder / file.relative_to(made))

@@ -97,8 +97,8 @@ def needs_own_base(hf_model: Any) -> bool:
 def check_not_merged(hf_model: Any) -> None:
     if any(getattr(module, "merged", False) for module in core_of(hf_model).modules()):
         raise ValueError(
-            "The adapter is merged into the base's weights, so the two cannot be saved apart. Call unmerge_adapter() "
-            "to save an adapter, or merge_and_unload() to save a plain model."
+            "The adapter is merged into the base model's weights, so the two cannot be saved separately. Call "
+            "unmerge_adapter() to save an adapter, or merge_and_unload() to save a plain model."
         )
 
 

@@ -191,8 +191,9 @@ class Verifier:
                 return []
             if not search.allow_for_noise():
                 self._warn(
-                    "verify could not compare the fast path with the plain one, because two plain passes differ. If a "
-                    "hook keeps a count of its calls, the trial has added to it: give verify=False."
+                    "verify could not compare the optimized training step with plain PyTorch, because two plain "
+                    "passes over the same rows gave different results. If a hook counts its calls, this check has "
+                    "added to the count; give verify=False to skip it."
                 )
                 return []
             return search.faults(allowed, suspects) if search.mismatch(allowed) else []

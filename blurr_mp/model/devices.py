@@ -130,7 +130,10 @@ def copies_intact(source: torch.device, target: torch.device, n_bytes: int = 102
     return torch.equal(pattern.to(source).to(target).cpu(), pattern)
 
 
-BROKEN_LINK_REMEDY = "Direct copies are broken on this host: turn off IOMMU or PCIe ACS, or leave one of the two out."
+BROKEN_LINK_REMEDY = (
+    "Direct copies between devices are broken on this machine. Turn off IOMMU or PCIe ACS in its BIOS, or leave one "
+    "of the two devices out."
+)
 
 
 def check_links(devices: list[torch.device]) -> None:
@@ -138,6 +141,6 @@ def check_links(devices: list[torch.device]) -> None:
     for source, target in _links(devices):
         if not copies_intact(source, target):
             raise RuntimeError(
-                f"A copy from {source} to {target} did not arrive intact, so training across them would be wrong. "
-                f"{BROKEN_LINK_REMEDY}"
+                f"A copy from {source} to {target} did not arrive intact, so training across them would give wrong "
+                f"results. {BROKEN_LINK_REMEDY}"
             )

@@ -72,12 +72,16 @@ def read_config(name: str) -> PreTrainedConfig:
         if Path(name).is_dir():
             raise ValueError(str(error).strip().partition("\n")[0]) from error
         raise ModelNotFound(
-            f"no such folder, or model on the Hub within reach. Check the name; for a private model, {log_in}."
+            "there is no such folder, and no such model could be reached on the Hub. Check the name; for a private "
+            f"model, {log_in}."
         ) from error
     except ValueError as error:
         cause = str(error).strip().partition("\n")[0]
         if "trust_remote_code" in str(error):
-            cause = "it brings its own code. Load it with get_hf_objects and model_kwargs={'trust_remote_code': True}."
+            cause = (
+                "it comes with its own code. If you trust that code, load it with get_hf_objects and "
+                "model_kwargs={'trust_remote_code': True}."
+            )
         raise ValueError(cause) from error
     return config
 

@@ -189,7 +189,10 @@ def read_map(core: nn.Module, structure: Structure, device_map: DeviceMap) -> Pl
     elif isinstance(device_map, Sequence):
         devices = parse_devices(device_map)
         if len(devices) > n_blocks:
-            raise ValueError(f"Got {len(devices)} devices for {n_blocks} blocks. Use fewer devices.")
+            raise ValueError(
+                f"Got {len(devices)} devices for {n_blocks} blocks, and each device needs at least one transformer "
+                "block. Use fewer devices."
+            )
         return devices
     elif isinstance(device_map, Mapping) and device_map:
         lists_blocks = [isinstance(value, list | tuple | range) for value in device_map.values()]

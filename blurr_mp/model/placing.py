@@ -142,14 +142,14 @@ class _Loads:
         for device, room in self.rooms.items():
             if (needed := self.needed(device, waiting)) > room:
                 raise WeightsDoNotFit(
-                    f"The map gives {device} {format_bytes(needed)} of weights, and it has room for "
+                    f"The device map gives {device} {format_bytes(needed)} of weights, and it has room for "
                     f"{format_bytes(room)}. Use more devices, give this one fewer blocks, or {SMALLER_WEIGHTS}."
                 )
 
 
 SMALLER_WEIGHTS = (
-    "load the model in bf16 or in 4 bits. Frozen blocks can wait in host memory, so for LoRA, load the model without a "
-    "device_map, add the adapters, and leave offload_weights at 'auto'"
+    "load the model in bf16 or in 4 bits. Frozen blocks can be offloaded to CPU memory, so for LoRA, load the model "
+    "without a device_map, add the adapters, and leave offload_weights at 'auto'"
 )
 
 
@@ -196,7 +196,10 @@ def place(
     loads = _Loads(core, structure, placement, dtype)
     loads.check(placement.waiting)
     if any(tensor.is_meta for tensor in loads.devices):
-        raise ValueError(f"{type(core).__name__} has weights on the meta device. Load them before placing it.")
+        raise ValueError(
+            f"{type(core).__name__} has weights on the meta device, which hold no values. Load the weights before you "
+            "put the model on devices."
+        )
     if placement != current_placement(core, structure):
         check_links(list(placement.devices))
 

@@ -29,8 +29,8 @@ __all__ = []
 
 # %% ../../nbs/model/quantized_limits.ipynb #ba573e35
 FP16_WEIGHTS = (
-    "With llm_int8_has_fp16_weight=True the weights stay in 16 bits and are quantized anew in each pass, which saves "
-    "no memory and is not supported. Leave that setting out."
+    "With llm_int8_has_fp16_weight=True the weights stay in 16 bits and are quantized again in each pass, which "
+    "saves no memory and is not supported. Leave that setting out."
 )
 
 
@@ -71,7 +71,7 @@ def check_quantized(core: Any) -> None:
         if is_rearranged_for_cpu(layer.weight):
             raise ValueError(
                 f"bitsandbytes has rearranged the weight of {name} for inference on this CPU, and it can no longer be "
-                "trained or moved. Load the model anew, and give it to the Learner before you run it."
+                "trained or moved. Load the model again, and give it to the Learner before you run it."
             )
 
 # %% ../../nbs/model/quantized_limits.ipynb #35ec981d
@@ -106,8 +106,8 @@ def why_tokens_are_coupled(core: nn.Module) -> str | None:
     if not layers_with_outliers(core):
         return None
     return (
-        "the int8 layers choose their outliers by all the tokens of a batch (to lift that, load the model in 4 bits, "
-        "or with llm_int8_threshold=0 in its BitsAndBytesConfig)"
+        "the int8 layers choose their outliers from all the tokens of a batch at once (to avoid that, load the model "
+        "in 4 bits, or with llm_int8_threshold=0 in its BitsAndBytesConfig)"
     )
 
 # %% ../../nbs/model/quantized_limits.ipynb #a2cea64b
@@ -125,6 +125,6 @@ def notes_on_quantization(core: nn.Module) -> list[str]:
     if not (stacked and bnb_layers(core)):
         return []
     return [
-        f"bitsandbytes does not quantize this model's experts, so their {format_bytes(sum(map(weight_bytes, stacked)))}"
-        " are counted as they are."
+        "bitsandbytes does not quantize this model's experts, so their "
+        f"{format_bytes(sum(map(weight_bytes, stacked)))} are counted at full size."
     ]

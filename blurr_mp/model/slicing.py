@@ -56,7 +56,11 @@ def block_plan(core: PreTrainedModel) -> dict[str, str]:
     shipped = {key.partition(".*.")[2]: style for key, style in shipped_tensor_plan(core).items() if ".*." in key}
     unknown = sorted(set(shipped.values()) - _SHIPPED_STYLES.keys())
     if not shipped or unknown:
-        why = f"its plan uses the styles {unknown}" if unknown else "transformers has no tensor-parallel plan for it"
+        why = (
+            f"its tensor-parallel plan in transformers uses the styles {unknown}, which are not supported"
+            if unknown
+            else "transformers has no tensor-parallel plan for it"
+        )
         raise ValueError(f"{type(core).__name__} cannot be run with tp above 1: {why}. Use pp or shard instead.")
     return {pattern: _SHIPPED_STYLES[style] for pattern, style in shipped.items()}
 
@@ -161,5 +165,7 @@ def layer_slices(module: nn.Module, style: str) -> dict[Tensor, Slice | None]:
         if re.fullmatch(r"lora_[AB]\.[^.]+\.weight", name):
             slices[param] = _lora_slice(name, param, style)
         elif param not in slices and param is not bias:
-            raise ValueError(f"The adapter weight {name!r} cannot be sliced. With tp above 1, use plain LoRA.")
+            raise ValueError(
+                f"The adapter weight {name!r} cannot be sliced for tensor parallelism. With tp above 1, use plain LoRA."
+            )
     return slices

@@ -242,7 +242,7 @@ def _read(core: PreTrainedModel) -> Structure:
         raise _Unreadable(f"its blocks are not called once each, in order. {_NEEDS_BLOCKS}")
     ties = _find_ties(core, names)
     if any(name in stand_ins for tie in ties for name in tie):
-        raise _Unreadable(f"its blocks share weights, so they cannot lie on different devices. {_ONE_DEVICE}")
+        raise _Unreadable(f"its blocks share weights, so they cannot be on different devices. {_ONE_DEVICE}")
     units = _number_units(watched.calls, stack_names, stand_ins)
     return Structure(
         units,
@@ -262,8 +262,8 @@ def _check_span_head(core: PreTrainedModel) -> None:
     name, n_outputs = type(core).__name__, core.config.num_labels
     if name.endswith("ForQuestionAnswering") and n_outputs != 2:
         raise ValueError(
-            f"{name} has num_labels={n_outputs}, and points at answers with two outputs, a start and an end. Load it "
-            "with num_labels=2, or use another class for data that has no questions."
+            f"{name} has num_labels={n_outputs}, but a question-answering model needs two outputs, for the answer's "
+            "start and end. Load it with num_labels=2, or use another class for data that has no questions."
         )
 
 
@@ -291,7 +291,8 @@ def read_structure(model: nn.Module) -> Structure:
         except Exception as error:
             _check_span_head(core)
             raise ValueError(
-                f"{type(core).__name__} cannot be split: its forward pass fails on a blank batch without data, which "
-                f"is how its parts are found. The error was {in_brief(error)}. {_ONE_DEVICE}"
+                f"{type(core).__name__} cannot be split: the library finds a model's parts by running its forward "
+                f"pass on the meta device, without data, and that failed. The error was {in_brief(error)}. "
+                f"{_ONE_DEVICE}"
             ) from error
     return _STRUCTURES[key]

@@ -76,7 +76,7 @@ def _on_ones(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return torch.ones_like(tensor, device="cpu") if tensor.is_meta else tensor.to("cpu", copy=True)
 
     if sum(tensor.nbytes for tensor in tensors_in((args, kwargs))) > _MOST_MADE_UP_BYTES:
-        raise RuntimeError(f"The arguments of {func} are too large to make up.")
+        raise RuntimeError(f"The arguments of {func} are too large to be filled with dummy values for a dry run.")
     args, kwargs = map_tensors(made_up, (args, kwargs))
     return map_tensors(lambda tensor: tensor.to("meta"), func(*args, **kwargs))
 

@@ -69,7 +69,7 @@ class PreferenceObjective(Objective):
     def sums(self, logits: Tensor, *targets: Tensor) -> Mapping[str, Tensor]:
         if len(targets) != 2:
             raise ValueError(
-                "DPOLoss needs the labels and each row's log-probability under the reference. Add "
+                "DPOLoss needs the labels and each row's log-probability under the reference model. Add "
                 "ModelParallelCallback, which computes it, or give it as a second target."
             )
         labels, reference = targets

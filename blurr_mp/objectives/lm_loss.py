@@ -46,7 +46,11 @@ class LMLoss(ObjectiveLoss):
     def shifts(self) -> bool:
         known = self._model_is_causal if self.shift is None else self.shift
         if known is None:
-            warnings.warn("LMLoss is used without its callback and assumes a causal model. Give shift=.", stacklevel=2)
+            warnings.warn(
+                "LMLoss is used without its callback, ModelParallelCallback, so it assumes a causal model. Give "
+                "shift=True for a causal model such as GPT-2, or shift=False for any other.",
+                stacklevel=2,
+            )
         return known is not False
 
     def adapt_to(self, core: PreTrainedModel) -> None:

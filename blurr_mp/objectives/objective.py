@@ -105,10 +105,16 @@ class ObjectiveLoss(nn.Module, ABC):
     def forward(self, logits: Tensor, *targets: Tensor) -> Tensor:
         objective = self.objective()
         if objective is None:
-            raise NotImplementedError(f"{type(self).__name__} has no objective with these settings. Define forward.")
+            raise NotImplementedError(
+                f"{type(self).__name__} has no objective with these settings, so its value cannot be computed. Define "
+                "forward in the class."
+            )
         size = objective.group_size
         if len(logits) % size:
-            raise ValueError(f"{type(self).__name__} takes rows in groups of {size}, and the batch has {len(logits)}.")
+            raise ValueError(
+                f"{type(self).__name__} takes rows in groups of {size}, and the batch has {len(logits)}. Make the "
+                f"number of rows a multiple of {size}."
+            )
 
         def mean(rows: slice) -> Tensor:
             own_targets = [target[rows] for target in targets]

@@ -45,5 +45,8 @@ def parse_capacities(devices: object) -> list[int]:
     elif isinstance(devices, Sequence):
         capacities = [int(size) if isinstance(size, float) and abs(size) < 2**62 else size for size in devices]
     if not 1 <= len(capacities) <= MOST_DEVICES or not all(map(is_count, capacities)):
-        raise ValueError(f"Got devices={devices!r}. Give at least one device with memory: '8x40GiB', or byte counts.")
+        raise ValueError(
+            f"Got devices={devices!r}. Give at least one device with some memory, either as a string such as "
+            "'8x40GiB' or as a list of byte counts."
+        )
     return capacities

@@ -77,9 +77,15 @@ def better(best: Plan | None, found: Plan, margin: float = 0.002) -> Plan:
 # %% ../../nbs/planning/fitting.ipynb #e5ea4d73
 def _attention_notes(costs: Costs) -> list[str]:
     if costs.job.unfused_attention:
-        return ["The devices have no fused kernel for this attention, so it needs more memory than with one."]
+        return [
+            "The devices have no fused kernel (such as FlashAttention) for this model's attention, so it needs more "
+            "memory than it would with one."
+        ]
     if costs.job.unfused_attention is None and costs.attention_calls:
-        return ["Attention is taken to run in a fused kernel. Without one, as for bf16 on a T4, it needs more memory."]
+        return [
+            "The plan assumes that attention runs in a fused kernel, such as FlashAttention. Without one, as for "
+            "bf16 on a T4, it needs more memory."
+        ]
     return []
 
 
@@ -118,7 +124,10 @@ class Search(ABC):
         notes = [*_attention_notes(self.costs), *notes_on_types(self.job.optimizer, self.costs.core)]
         notes += notes_on_quantization(self.costs.core)
         if self.job.compiles:
-            notes.append("Compiled blocks are planned as if they were not, so they should need less memory and time.")
+            notes.append(
+                "The plan does not count the gains of compile=True. Compiled blocks should need less memory and time "
+                "than it shows."
+            )
         return replace(best, title=describe_job(self.costs), notes=notes, _advise=partial(self._advice_on, best))
 
     def _advice_on(self, plan: Plan) -> list[str]:
@@ -126,7 +135,7 @@ class Search(ABC):
             return self.advise() or ["devices with more memory"]
         each = " for each rank" if plan.layout else ""
         needed, room = format_bytes(plan.host_bytes), format_bytes(execution_of(plan).host_room or 0)
-        return [f"{needed} of host memory{each}, where {room} is free", *self.advise()]
+        return [f"{needed} of CPU memory{each}, where {room} is free", *self.advise()]
 
     def _first_that_fits(self) -> Plan:
         offload, best = self.choices.offload, None
@@ -188,11 +197,11 @@ def _new_resorts(plan: Plan, earlier: Plan | None, choices: Choices) -> list[str
     found = []
     if plan.offloaded_blocks and choices.waiting is None and not (earlier and earlier.offloaded_blocks):
         found.append(
-            f"The frozen weights of {len(plan.offloaded_blocks)} blocks are offloaded to host memory, and are fetched "
-            "when they are needed: nothing faster fits."
+            f"The frozen weights of {len(plan.offloaded_blocks)} blocks are offloaded to CPU memory, and are copied "
+            "to their device when they are needed, because no faster plan fits."
         )
     if plan.offload_optimizer and choices.offload is None and not (earlier and earlier.offload_optimizer):
-        found.append("The optimizer's state is offloaded to host memory: nothing faster fits.")
+        found.append("The optimizer's state is offloaded to CPU memory, because no faster plan fits.")
     return found
 
 
@@ -214,9 +223,12 @@ def plan_to_run(
     plan, messages = search.best(), []
     if not plan.fits:
         plan = search.changed(hardware=replace(search.hardware, headroom=0.0)).best()
-        messages.append("This job fits only without headroom, and may still run out of memory.")
+        messages.append(
+            "This job fits only without headroom, the memory that a plan normally leaves free, so it may still run "
+            "out of memory."
+        )
     if search.job.is_guess and not _is_as_safe(plan, earlier):
-        raise JobDoesNotFit("There is no room to plan for longer rows than have come.")
+        raise JobDoesNotFit("There is not enough memory to plan for rows that are longer than those seen so far.")
     require_fit(plan)
     messages += _new_resorts(plan, earlier, search.choices)
     if earlier is None:

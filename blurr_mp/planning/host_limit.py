@@ -42,7 +42,7 @@ def _share_of_full_rows(search: Search) -> float:
 
 def notes_on_the_host(search: Search, step_seconds: float) -> list[str]:
     """For a job in one process that the host limits."""
-    notes = ["The host limits this job: it cannot launch kernels fast enough to keep the devices busy."]
+    notes = ["The CPU limits this job: one process cannot launch kernels fast enough to keep the devices busy."]
     if plan := _plan_for_ranks(search):
         speed_up = step_seconds / (plan.step_seconds * _share_of_full_rows(search))
         if speed_up >= _WORTH_RANKS:
@@ -51,4 +51,11 @@ def notes_on_the_host(search: Search, step_seconds: float) -> list[str]:
                 f"With a process for each device it should be about {speed_up:.1f} times as fast. Start the same "
                 f"script with `torchrun --nproc-per-node {len(search.hardware)}`; the layout would be {layout}."
             )
-    return notes if len(notes) > 1 else [*notes, "A larger batch or longer rows would give each kernel more to do."]
+    return (
+        notes
+        if len(notes) > 1
+        else [
+            *notes,
+            "A larger batch or longer rows would give each kernel more work, which would keep the devices busier.",
+        ]
+    )

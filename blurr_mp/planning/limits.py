@@ -31,7 +31,10 @@ def why_not_stages(structure: Structure) -> str | None:
     """Against `pp`, whose stages hand on nothing but one block's output."""
     if not structure.has_side_inputs:
         return None
-    return "its blocks read more than the output of the block before. Use dp with shard=True, or one process"
+    return (
+        "its blocks read more than the output of the block before, which is all that a pipeline stage passes on. Use "
+        "dp with shard=True, or one process"
+    )
 
 
 def why_blocks_are_skipped(core: nn.Module) -> str | None:
@@ -51,8 +54,8 @@ def why_packed_weights_stay_whole(core: nn.Module) -> str | None:
     if not bnb_layers(core):
         return None
     return (
-        "it is quantized, and a quantized weight cannot be divided between ranks. Use pp to spread its blocks, and dp "
-        "with shard=False for replicas"
+        "it is quantized, and a quantized weight cannot be divided between ranks. Use pp to put its blocks on "
+        "different ranks, and dp with shard=False for whole copies of the model"
     )
 
 
@@ -62,8 +65,8 @@ def why_outliers_cannot_be_joined(core: nn.Module) -> str | None:
     if not layers or not (why_blocks_are_skipped(core) or any(".experts." in name for name in layers)):
         return None
     return (
-        "its int8 layers choose their outliers by all the tokens of a batch, and the replicas would not all call the "
-        "same layers. Load it in 4 bits or with llm_int8_threshold=0, or use pp"
+        "its int8 layers choose their outliers from all the tokens of a batch at once, and the replicas would not "
+        "all call the same layers. Load it in 4 bits or with llm_int8_threshold=0, or use pp"
     )
 
 
@@ -96,7 +99,10 @@ def _why_not_plain(name: str, layer: nn.Module) -> str | None:
         if value is not None and not any(value is param for param in layer.parameters(recurse=False)):
             return f"the {kind} of {name} is computed, as by pruning or a parametrization. {_WITHOUT_TP}"
     if not isinstance(layer, nn.Embedding) and all(type(layer).forward is not kind.forward for kind in LINEAR_TYPES):
-        return f"{name} is a {type(layer).__name__}, whose own forward would be left out. Use tp=1"
+        return (
+            f"{name} is a {type(layer).__name__}, whose own forward would be skipped once its weight is sliced. Use "
+            "tp=1"
+        )
     if is_patched(layer):
         return f"the forward of {name} is patched, and would be given only a slice. {_WITHOUT_TP}"
     return why_weights_must_stay_whole(layer.named_parameters(name))
@@ -175,8 +181,8 @@ def for_outliers(core: nn.Module, choices: Choices) -> Choices:
         return choices
     if choices.micro_batches not in (None, 1):
         raise ValueError(
-            f"Got micro_batches={choices.micro_batches}, but the batch cannot be cut, because {reason}. Leave "
-            "micro_batches out, and an exact way is chosen."
+            f"Got micro_batches={choices.micro_batches}, but the batch cannot be split, because {reason}. Leave "
+            "micro_batches out, and the library will choose a setting that gives the same results as one device."
         )
     return replace(choices, micro_batches=1)
 

@@ -39,7 +39,10 @@ def _read_sizes(path: Path, settings: Mapping[str, object]) -> dict[str, int]:
     sizes = {key: _read_size(path, key, settings[key]) for key in (*_REQUIRED_SIZES, *optional)}
     width, n_heads = sizes["hidden-size"], sizes["num-attention-heads"]
     if width % n_heads:
-        raise ValueError(f"{path}: hidden-size {width} does not divide into {n_heads} heads.")
+        raise ValueError(
+            f"{path}: hidden-size {width} does not divide into {n_heads} heads. It must be a multiple of "
+            "num-attention-heads."
+        )
     return sizes
 
 
@@ -79,5 +82,5 @@ def read_neox(path: Path, content: Mapping[str, object]) -> NeoXModel:
     )
     notes = ["Only the model's shape and seq-length were read from the file."]
     if not vocab_size:
-        notes.append(f"It names no vocabulary size; {NEOX_VOCABULARY:,} was assumed, as in GPT-NeoX-20B.")
+        notes.append(f"The file gives no vocabulary size, so {NEOX_VOCABULARY:,} was assumed, as in GPT-NeoX-20B.")
     return NeoXModel(config, notes, sizes.get("seq-length"))

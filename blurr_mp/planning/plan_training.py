@@ -61,11 +61,16 @@ def _check_amount(name: str, value: float | None) -> None:
 
 def _batch_sizes(core: Any, rows: int, seq_len: int | None, target_len: int | None) -> Sizes:
     if seq_len is None:
-        raise ValueError("Give seq_len, the length of the longest row.")
+        raise ValueError(
+            "Give seq_len, the number of tokens in the longest row. The memory that a job needs depends on it."
+        )
     _check_count("seq_len", seq_len, 2**22)
     _check_count("target_len", target_len, 2**22)
     if (most := max_positions(core)) and (longest := max(seq_len, target_len or 0)) > most:
-        raise ValueError(f"Got a length of {longest} tokens, and {type(core).__name__} has {most} positions.")
+        raise ValueError(
+            f"Got a length of {longest} tokens, and {type(core).__name__} has {most} positions. Keep seq_len and "
+            "target_len within that limit."
+        )
     structure = read_structure(core)
     if not structure.logits_shape:
         logits_of(core)  # Refuses a model without a head.
@@ -77,7 +82,7 @@ def _with_lora(core: Any, rank: int, precision: Precision) -> Any:
     try:
         from peft import LoraConfig, get_peft_model
     except ImportError as error:
-        raise ValueError("lora_rank needs peft, which is not installed.") from error
+        raise ValueError("lora_rank needs peft, which is not installed. Run: pip install peft") from error
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         base = twin(core) if bnb_layers(core) else twin(core).to(precision.autocast or torch.float32)
         return core_of(get_peft_model(base, LoraConfig(r=rank, target_modules="all-linear")))
@@ -99,7 +104,9 @@ def _quantized(source: Source, quantize: str | None, precision: Precision, *, is
         core = quantized_twin(core, settings, dtype)
         kind = "int8" if settings.load_in_8bit else settings.bnb_4bit_quant_type
         name = str(dtype).removeprefix("torch.")
-        notes.append(f"The linear layers of the base are quantized to {kind}, and its other weights are in {name}.")
+        notes.append(
+            f"The linear layers of the base model are quantized to {kind}, and its other weights are in {name}."
+        )
     return source._replace(core=core, notes=notes)
 
 
@@ -134,7 +141,10 @@ def _plan_ranks(costs: Costs, node: Hardware, nodes: int, choices: Choices) -> P
     ranks = len(node) * nodes
     _check_count("ranks", ranks, MOST_DEVICES)
     if choices.axes is not None and choices.axes.ranks != ranks:
-        raise ValueError(f"The layout {choices.axes} needs {choices.axes.ranks} devices, and there are {ranks}.")
+        raise ValueError(
+            f"The layout {choices.axes} needs {choices.axes.ranks} devices, and there are {ranks}. The product of dp, "
+            "pp and tp must equal the number of devices."
+        )
     cluster = Hardware.alike(ranks, min(node.capacities), node.headroom, ranks_per_node=len(node))
     if node.host_room is not None:
         cluster = replace(cluster, host_room=node.host_room // len(node))
@@ -144,7 +154,10 @@ def _plan_ranks(costs: Costs, node: Hardware, nodes: int, choices: Choices) -> P
 def _plan_one_process(costs: Costs, hardware: Hardware, choices: Choices, *, uses_all: bool) -> Plan:
     n_blocks = len(costs.structure.blocks)
     if uses_all and len(hardware) > n_blocks:
-        raise ValueError(f"Got {len(hardware)} devices for {n_blocks} blocks. Use fewer, or plan with nodes=1.")
+        raise ValueError(
+            f"Got {len(hardware)} devices for {n_blocks} blocks, and in one process each device needs at least one "
+            "block. Use fewer devices, or give nodes=1 to plan for torchrun."
+        )
     usable = replace(hardware, names=hardware.names[:n_blocks], capacities=hardware.capacities[:n_blocks])
     return OneProcessSearch(costs.for_job(costs.job.in_one_process()), usable, choices).best()
 
@@ -188,7 +201,7 @@ def plan_training(
     _check_lora(source.core, lora_rank)
     # A name or a config leaves the weights' type open, and this optimizer is chosen for weights in bf16.
     if optimizer_cost.trains_bf16 and not (is_loaded or lora_rank or precision == "fp16"):
-        note = "The model is taken to be loaded in bf16, with model_kwargs={'dtype': torch.bfloat16}."
+        note = "The plan assumes that the model is loaded in bf16, with model_kwargs={'dtype': torch.bfloat16}."
         source = source._replace(core=source.core.to(torch.bfloat16), notes=[*source.notes, note])
     core = _as_trained(source.core, lora_rank, policy, optimizer_cost)
     sizes = _batch_sizes(core, batch_size, source.seq_len if seq_len is None else seq_len, target_len)
@@ -211,12 +224,12 @@ def plan_training(
     notes = [*source.notes, *plan.notes]
     if lora_rank:
         base = "quantized base" if bnb_layers(core) else f"frozen base in {precision}"
-        notes.append(f"LoRA of rank {lora_rank} on every linear layer, over a {base}.")
+        notes.append(f"The plan is for LoRA of rank {lora_rank} on every linear layer, over a {base}.")
     if reason := why_tokens_are_coupled(core):
-        notes.append(f"The batch is not cut into micro-batches, because {reason}.")
+        notes.append(f"The batch is not split into micro-batches, because {reason}.")
     if tokens is not None:
         plan.training_seconds = tokens / (sizes.rows * sizes.tokens_per_row) * plan.step_seconds
         if tflops is None:
             rate = costs.speeds.flops((policy.autocast or torch.float32).itemsize)
-            notes.append(f"A device was taken to sustain {rate / 1e12:.3g} TFLOP/s.")
+            notes.append(f"The estimate of the time assumes that each device sustains {rate / 1e12:.3g} TFLOP/s.")
     return replace(plan, notes=notes, _options=settings, _speeds=costs.speeds, _given_rates=tuple(flops))

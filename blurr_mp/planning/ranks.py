@@ -36,11 +36,19 @@ def check_model_divides(core: Any, structure: Structure, choices: Choices) -> No
     pp = axes.pp
     interleave = 1 if pp == 1 else choices.interleave or 1
     if choices.block_stages is not None and len(choices.block_stages) != n_blocks:
-        raise ValueError(f"The plan is for {len(choices.block_stages)} blocks, and {name} has {n_blocks}. Plan again.")
+        raise ValueError(
+            f"The plan is for {len(choices.block_stages)} blocks, and {name} has {n_blocks}. Call plan_training again "
+            "for this model."
+        )
     if pp * interleave > n_blocks:
-        raise ValueError(f"Got {pp=} and {interleave=}, which make {pp * interleave} stages for {n_blocks} blocks.")
+        raise ValueError(
+            f"Got pp={pp!r} and interleave={interleave!r}, which make {pp * interleave} stages for {n_blocks} blocks. "
+            "Each pipeline stage needs at least one block, so lower pp or interleave."
+        )
     if axes.tp > 1 and axes.tp not in (sizes := tensor_sizes(core, structure)):
-        raise ValueError(f"The heads and columns of {name} do not divide by tp={axes.tp}. These would work: {sizes}.")
+        raise ValueError(
+            f"The attention heads and layer widths of {name} do not divide by tp={axes.tp}. These would work: {sizes}."
+        )
 
 
 def check_choices(core: Any, structure: Structure, choices: Choices, limits: Limits) -> None:

@@ -196,4 +196,7 @@ def check_inputs(core: Any, batch: Batch) -> None:
         length = int(batch.inputs["position_ids"].max()) + 1
     limit = position_limit(core)
     if limit and length > limit and (batch.packed or "position_ids" not in batch.inputs):
-        raise ValueError(f"The batch has rows of {length} tokens, and the model has {limit} positions. Set max_length.")
+        raise ValueError(
+            f"The batch has rows of {length} tokens, and the model has {limit} positions. Set max_length to {limit} "
+            "or less when you make the DataLoaders."
+        )

@@ -30,7 +30,10 @@ class Kept:
 
     def read(self) -> Tensor:
         if writes_to(self.tensor) != self.writes:
-            raise RuntimeError("A tensor that the backward pass needs has been changed by an in-place operation.")
+            raise RuntimeError(
+                "A tensor that the backward pass needs has been changed by an in-place operation. Use the "
+                "out-of-place form of that operation."
+            )
         return self.tensor
 
 

@@ -127,7 +127,7 @@ def _unknown_inputs(case: Case) -> Iterator[Bar]:
         elif isinstance(value, list | tuple) and not tensors_in(value):
             yield Bar(Shortcut.CUTTING, f"the input {name!r} is a list, which may have an entry for each row")
         elif name not in BY_ROW and any(tensor.dim() for tensor in tensors_in(value)):
-            reason = f"it is not known how the input {name!r} belongs to the rows"
+            reason = f"the library does not know how to divide the input {name!r} by rows"
             yield Bar(Shortcut.CUTTING, reason, is_certain=False)
 
 # %% ../../nbs/step/shortcut_rules.ipynb #17af743f
@@ -136,7 +136,10 @@ def _tokens_that_meet(case: Case) -> Iterator[Bar]:
         return
     mixes = any(isinstance(module, nn.Conv1d) for module in case.modules)
     if mixes or getattr(case.core.config, "trigram_input", False) or not uses_common_attention(case.core):
-        yield Bar(Shortcut.TRIMMING, "the model's tokens may meet outside of masked attention")
+        yield Bar(
+            Shortcut.TRIMMING,
+            "the model may mix tokens outside of masked attention, where padding could affect the result",
+        )
 
 # %% ../../nbs/step/shortcut_rules.ipynb #9a72a88f
 _FEEL_THE_WIDTH = ("cpmant", "prophetnet", "xlnet")
@@ -145,9 +148,15 @@ _FEEL_THE_WIDTH = ("cpmant", "prophetnet", "xlnet")
 def _causal_exceptions(case: Case) -> Iterator[Bar]:
     config = case.core.config.get_text_config()
     if getattr(config, "index_topk", None) and case.batch.sizes.length > config.index_topk:
-        yield Bar(Shortcut.TRIMMING, "the model attends to its best keys, and the width of the batch breaks their ties")
+        yield Bar(
+            Shortcut.TRIMMING,
+            "the model attends only to its highest-scoring keys, and the padded length of the batch decides ties "
+            "between them",
+        )
     if config.model_type in _FEEL_THE_WIDTH or (is_causal(case.core) and getattr(config, "is_causal", None) is False):
-        yield Bar(Shortcut.TRIMMING, f"the logits of {type(case.core).__name__} depend on the width of the batch")
+        yield Bar(
+            Shortcut.TRIMMING, f"the logits of {type(case.core).__name__} depend on the padded length of the batch"
+        )
 
 # %% ../../nbs/step/shortcut_rules.ipynb #ba40cd2e
 def _head(case: Case) -> Iterator[Bar]:
@@ -193,7 +202,7 @@ def _why_not_compile(block: nn.Module) -> str | None:
             subject = "a block" if part is block else f"the layer {name} of a block"
             return f"{subject} has a forward of its own"
         if "expert" in name.rpartition(".")[-1]:
-            return "the model's experts get another number of tokens in every call"
+            return "the model's experts get a different number of tokens in every call"
     return "the model is quantized" if bnb_layers(block) else None
 
 
@@ -213,13 +222,13 @@ def _peft(case: Case) -> Iterator[Bar]:
         return
     if peft_forward_matters(case.hf_model, case.batch.inputs):
         for shortcut in (Shortcut.SKIPPING_PEFT, Shortcut.INTERLEAVING, Shortcut.CHECKPOINTING, Shortcut.FUSED_LAYERS):
-            yield Bar(shortcut, "peft sets these adapters up anew for each call of the model")
-        yield Bar(Shortcut.COMPILING, "peft sets these adapters up anew for each call of the model")
+            yield Bar(shortcut, "peft sets these adapters up again for each call of the model")
+        yield Bar(Shortcut.COMPILING, "peft sets these adapters up again for each call of the model")
     for found in filter(None, map(oddity, case.peft_wrappers)):
         yield Bar(Shortcut.SKIPPING_PEFT, f"peft's wrapper {found}")
         yield Bar(Shortcut.FUSED_HEAD, f"peft's wrapper {found}")
     if foreign_hooks(case.core):
-        yield Bar(Shortcut.SKIPPING_PEFT, "the model has a hook, which peft's wrapper may pass by")
+        yield Bar(Shortcut.SKIPPING_PEFT, "the model has a hook, which peft's wrapper may bypass")
 
 # %% ../../nbs/step/shortcut_rules.ipynb #b9ea0b5d
 RULES: list[Callable[[Case], Iterator[Bar]]] = [

@@ -18,7 +18,7 @@ class Shortcut(Enum):
     """From the most valuable to the least. Each value is its name in a message."""
 
     ROUTER_SUMS = "adding up the routers' loss over micro-batches"
-    CUTTING = "cutting the batch into micro-batches"
+    CUTTING = "splitting the batch into micro-batches"
     INTERLEAVING = "running several micro-batches at once"
     EARLY_BACKWARD = "running the backward pass before the whole batch's loss exists"
     CHECKPOINTING = "recomputing activations"
@@ -27,7 +27,7 @@ class Shortcut(Enum):
     COMPILING = "compiling the blocks"
     TRIMMING = "trimming padding"
     DEFERRING = "deferring weight gradients"
-    MIRRORING = "answering questions about the attention mask on the host"
+    MIRRORING = "inspecting the attention mask on the CPU"
     SKIPPING_PEFT = "calling the model within peft's wrapper directly"
 
 

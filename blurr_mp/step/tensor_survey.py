@@ -55,7 +55,9 @@ def _own_nodes(last: Any, borders: Mapping[Any, bool]) -> set[Any]:
     while waiting:
         node, arrives_own = waiting.pop()
         if is_own.get(node, arrives_own) != arrives_own or borders.get(node) == arrives_own:
-            raise ValueError("its layers mix whole tensors with slices in a way that its plan does not cover")
+            raise ValueError(
+                "its layers mix whole tensors with slices in a way that its tensor-parallel plan does not cover"
+            )
         if node not in is_own:
             is_own[node] = arrives_own
             goes_on_own = borders.get(node, arrives_own)

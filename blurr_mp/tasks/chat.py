@@ -65,8 +65,8 @@ def _with_other_names(message: Message) -> Message:
 
 # %% ../../nbs/tasks/chat.ipynb #f950a9b6
 _RUN_TOGETHER = (
-    "No space parts the prompt from the answer in {rows}. Name a template with chat_template= (--chat-template), or "
-    "put one in; a CSV file or a workbook does not keep it."
+    "No space separates the prompt from the answer in {rows}. Name a template with chat_template= (--chat-template), "
+    "or add the space yourself; a CSV file or a workbook does not keep it."
 )
 
 

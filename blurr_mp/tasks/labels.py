@@ -82,7 +82,10 @@ def _report_doubtful(counts: Counter[str]) -> None:
             "they count as separate classes."
         )
     if counts.total() >= 10 * len(names) and (lone := [name for name in names if counts[name] == 1]):
-        report(f"Only one row each has the labels {listing(lone)}; they count as classes, even if they are slips.")
+        report(
+            f"Only one row each has the labels {listing(lone)}; they count as classes, even if they are typing "
+            "mistakes."
+        )
 
 # %% ../../nbs/tasks/labels.ipynb #885a17f8
 def are_too_many(counts: Counter[str]) -> bool:

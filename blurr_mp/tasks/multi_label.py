@@ -45,7 +45,7 @@ def _find_delimiter(sources: Sequence[Dataset]) -> str | None:
     seen = {delimiter for text in texts for delimiter in _DELIMITERS if delimiter in text}
     found = next((delimiter for delimiter in _DELIMITERS if delimiter in seen), None)
     if found is not None:
-        report(f"Took {found!r} to part the labels in a cell. If it does not, give label_delim.")
+        report(f"Took {found!r} as the separator between the labels in a cell. If that is wrong, give label_delim.")
     return found
 
 # %% ../../nbs/tasks/multi_label.ipynb #248253b2

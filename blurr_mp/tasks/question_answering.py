@@ -57,9 +57,11 @@ __all__ = []
 _EMPTY = "Dropped {rows} with an empty question or context."
 _ABSENT = "Dropped {rows} whose answer is not in the context."
 _PASSED_OVER = "In {rows}, one answer is not in the context and another is, which is used."
-_MENDED = "Mended {rows} whose answer was not at its offset, or differed in letter case or spacing."
-_GUESSED = "In {rows}, the answer has no offset and stands in several places; the first is used."
-_TOO_LONG = "In {rows}, no window holds the whole answer, so it cannot be learnt. Allow longer rows."
+_MENDED = "Corrected {rows} whose answer was not at its offset, or differed in letter case or spacing."
+_GUESSED = "In {rows}, the answer has no offset and occurs in several places; the first is used."
+_TOO_LONG = (
+    "In {rows}, no window holds the whole answer, so it cannot be learnt. Raise max_length to allow longer rows."
+)
 
 
 class Question(NamedTuple):
@@ -132,7 +134,7 @@ class QuestionAnswering(Task):
         tokenizer, max_length = self.encoder.hf_tokenizer, self.encoder.max_length
         if not tokenizer.is_fast:
             raise ValueError(
-                f"{type(tokenizer).__name__} cannot tell where its tokens stand in a text, so answers cannot be found. "
+                f"{type(tokenizer).__name__} cannot tell where its tokens are in a text, so answers cannot be found. "
                 "Use a model whose tokenizer has is_fast=True."
             )
         _check_count("stride", self.stride, least=0)
@@ -238,7 +240,7 @@ class QuestionAnswering(Task):
         core = core_of(hf_model)
         if not read_structure(core).finds_spans:
             name = type(core).__name__
-            raise ValueError(f"{name} does not point at answers. Load it with {self.model_class.__name__}.")
+            raise ValueError(f"{name} is not a question-answering model. Load it with {self.model_class.__name__}.")
         are_wanted = has_token_types(self.encoder.hf_tokenizer) and takes_token_types(core)
         are_lost = "token_type_ids" in inputs_lost_by_peft(hf_model)
         if are_wanted and are_lost and not self.omits_token_types:

@@ -32,8 +32,8 @@ def _warn_of_lost_letters(references: Sequence[str]) -> None:
     letters = [letter for text in references for letter in text if letter.isalpha()]
     if sum(map(str.isascii, letters)) < len(letters) / 2:
         warn(
-            "ROUGE ignores all letters but a to z, and most of these texts' are others. Give Rouge(tokenizer=...) an "
-            "object with a method tokenize, such as hf_tokenizer."
+            "ROUGE ignores all letters but a to z, and these texts consist mostly of other letters. Give "
+            "Rouge(tokenizer=...) an object with a tokenize method, such as hf_tokenizer."
         )
 
 

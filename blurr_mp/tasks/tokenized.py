@@ -65,13 +65,19 @@ def _read_row(record: Mapping[str, object]) -> Labelled:
             list(compress(values, lists["attention_mask"])) for values in (ids, labels, positions)
         )
     if 0 in positions[1:]:
-        raise ValueError("Its position_ids start again, so it is packed. Give each text a row, and pack=True.")
+        raise ValueError(
+            "Its position_ids start again in the middle, so it is packed already. Give each text a row of its own, "
+            "and use pack=True."
+        )
     if _is_shifted(ids, labels):
         raise ValueError(
-            "Its labels are shifted, and the loss shifts them again. Put each at its own token's position."
+            "Its labels are shifted, and the loss would shift them again. Put each label at its own token's position."
         )
     if any(token < 0 for token in ids) or any(label < 0 and label != IGNORED for label in labels):
-        raise ValueError("It has a negative token. Only the labels may, and only -100, for a token that is not learnt.")
+        raise ValueError(
+            "It has a negative token id. Only the labels may be negative, and only -100, which marks a token that is "
+            "not learnt."
+        )
     return Labelled(ids, labels)
 
 # %% ../../nbs/tasks/tokenized.ipynb #17404715

@@ -96,7 +96,7 @@ def test_what_is_mended_and_dropped_is_counted(capsys):
     right, wrong, absent = ({"text": text, "answer_start": at} for text, at in [("oslo", 19), ("oslo", 17), ("an", 3)])
     dls = loaders(frame([right], [wrong], [absent], [absent], [absent, wrong], None, "oslo", []))
     out = capsys.readouterr().out
-    assert "Mended 2 of 8 rows" in out and "Dropped 2 of 8 rows whose answer is not in the context" in out
+    assert "Corrected 2 of 8 rows" in out and "Dropped 2 of 8 rows whose answer is not in the context" in out
     assert "In 1 of 8 rows, one answer is not" in out and "In 1 of 8 rows, the answer has no offset" in out
     assert "Dropped 1 of 8 rows with an empty" in out and "write []" in out
     assert [target for _, target in samples(dls)] == [[10, 11]] * 3 + [[5, 6], [0, 0]]

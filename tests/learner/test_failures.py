@@ -77,7 +77,7 @@ def test_running_out_of_memory_names_the_stage_and_frees_the_step():
     learn = learner(model, batches(model), {0: [0], 1: [1, 2, 3]})
     held = allocated()
     with pytest.raises(
-        torch.OutOfMemoryError, match=r"vgpu:1 ran out.*stage 1, with blocks 1.3.*checkpointing"
+        torch.OutOfMemoryError, match=r"vgpu:1 ran out.*stage 1 .* holds blocks 1.3.*checkpointing"
     ) as kept:
         learn.fit(1, cbs=Callback(before_batch=lambda cb: cb.iter and squeeze(cb)))
     gc.collect()

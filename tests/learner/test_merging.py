@@ -148,7 +148,7 @@ def test_what_cannot_be_merged_is_refused_and_nothing_is_written(config, message
 def test_a_merge_that_is_wrong_is_found(monkeypatch):
     monkeypatch.setattr(peft.tuners.lora.Linear, "get_delta_weight", lambda *_: 0)
     model = as_if_trained(tiny("llama"), lora())
-    with pytest.raises(ValueError, match="would compute something else"):
+    with pytest.raises(ValueError, match="would give different outputs"):
         learner(model, batches(model)).save_pretrained("out", merge=True)
 
 

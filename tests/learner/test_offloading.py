@@ -171,7 +171,7 @@ def test_what_the_host_cannot_hold_is_refused_with_what_would_help():
     leave_room(4 * MIB, [0])
     learn = learner(model, batches(model), devices, callback={"host_memory": "2 MiB"})
     with pytest.raises(
-        torch.OutOfMemoryError, match=r"(?s)host's memory.*MiB of host memory, where 2.0 MiB is free.*QLoRA"
+        torch.OutOfMemoryError, match=r"(?s)(host's|CPU) memory.*MiB of CPU memory, where 2.0 MiB is free.*QLoRA"
     ):
         learn.fit(1)
     with pytest.raises(torch.OutOfMemoryError, match="offload_weights"):

@@ -128,7 +128,7 @@ def test_other_codes_pass_only_with_equal_scales_and_from_another_device():
     up += 1e-5 * torch.randn_like(up)
     tuned = on_cpu(adapted(load_base("nf4", save_base("tuned", model=tuned))))
     with mock.patch.object(fingerprints, "_quantizer", return_value="another device"):
-        with pytest.warns(UserWarning, match="not all of its codes"):
+        with pytest.warns(UserWarning, match="quantized values differ"):
             rounded_otherwise.load("small", with_opt=False)
         with pytest.raises(ValueError, match=r"up_proj.weight has other values"):
             tuned.load("small")

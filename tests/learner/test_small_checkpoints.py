@@ -66,7 +66,7 @@ def test_another_base_is_refused_and_nothing_changes():
     with pytest.raises(ValueError, match=r"1 of the 21 weights differ: model.layers.1.mlp.up_proj.weight has other"):
         learn.load("small")
     assert_same(weights(other), before, rtol=0, atol=0)
-    with pytest.warns(UserWarning, match="has another one"):
+    with pytest.warns(UserWarning, match="has a different base"):
         learn.load("small", with_opt=False, strict=False)
     assert_same(weights(other), before | saved, rtol=0, atol=0)
 

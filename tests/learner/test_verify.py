@@ -64,7 +64,7 @@ def count_columns(output):
 
 
 def test_a_hook_that_mixes_rows():
-    assert mends(hooked(mix_rows)) == ["Cutting the batch into micro-batches"]
+    assert mends(hooked(mix_rows)) == ["Splitting the batch into micro-batches"]
 
 
 def test_a_hook_that_counts_columns():
@@ -73,7 +73,7 @@ def test_a_hook_that_counts_columns():
 
 def test_two_faults_at_once():
     found = mends(hooked(lambda output: mix_rows(count_columns(output))))
-    assert found == ["Cutting the batch into micro-batches", "Trimming padding"]
+    assert found == ["Splitting the batch into micro-batches", "Trimming padding"]
 
 
 def test_a_fault_in_the_fused_head(monkeypatch):
@@ -152,7 +152,7 @@ def test_validation_alone_is_verified_too():
     model = hooked(mix_rows, initializer_range=0.3).eval()
     data = batches(model)[:1]
     expected = plain_loss(model, *data[0]).item()
-    with pytest.warns(UserWarning, match="Cutting the batch into micro-batches is off"):
+    with pytest.warns(UserWarning, match="Splitting the batch into micro-batches is off"):
         assert_same(learner(model, data, use_devices(2)).validate()[0], expected)
 
 
@@ -167,7 +167,7 @@ def test_a_change_between_two_fits_is_verified_and_nothing_else():
     assert len(calls) == 2 * micro_batches + 3
 
     handle = model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: mix_rows(output))
-    with pytest.warns(UserWarning, match="Cutting"):
+    with pytest.warns(UserWarning, match="Splitting"):
         learn.fit(1)
     assert learn.model_parallel.plan.micro_batches == 1
     handle.remove()
@@ -201,7 +201,7 @@ def test_rounding_in_bf16_is_no_fault_and_hides_no_large_one(family):
         embeddings = (model.get_encoder() if family == "t5" else model).get_input_embeddings()
         embeddings.register_forward_hook(lambda module, args, output: output + output.mean(0) * 3)
         learn.fit(1)
-        assert "Cutting the batch into micro-batches" in turned_off(caught)
+        assert "Splitting the batch into micro-batches" in turned_off(caught)
 
 
 class TokenBatchNorm(torch.nn.BatchNorm1d):
@@ -330,14 +330,14 @@ def test_what_a_hook_stores_on_the_model_is_taken_back():
 def test_a_hook_that_needs_the_very_batch():
     model, scales = tiny("llama"), torch.arange(1.0, 7.0)[:, None, None]
     model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output * scales.to(output.device))
-    assert mends(model, batches(model)[:2]) == ["Cutting the batch into micro-batches"]
+    assert mends(model, batches(model)[:2]) == ["Splitting the batch into micro-batches"]
 
 
 def test_a_hook_that_comes_during_a_fit_is_verified():
     model = tiny("llama")
     mlp = model.model.layers[1].mlp
     add = Callback(after_step=lambda cb: cb.iter or mlp.register_forward_hook(lambda _, __, output: mix_rows(output)))
-    with pytest.warns(UserWarning, match="Cutting the batch into micro-batches is off"):
+    with pytest.warns(UserWarning, match="Splitting the batch into micro-batches is off"):
         learner(model, batches(model), use_devices(2), cbs=[add], valid=[]).fit(1)
 
 

@@ -70,7 +70,7 @@ def test_plan_training_asks_this_machine_and_says_what_it_assumes_of_others():
     model, sizes = SmallJob("gpt2").build(), {"batch_size": 4, "seq_len": 256}
     with sdpa_kernel(SDPBackend.MATH):
         here, described = plan_training(model, **sizes), plan_training(model, "2x16GiB", **sizes)
-    assert "no fused kernel" in str(here) and "taken to run in a fused kernel" in str(described)
+    assert "no fused kernel" in str(here) and "assumes that attention runs in a fused kernel" in str(described)
     assert sum(here.peak_bytes) > 1.5 * sum(described.peak_bytes)
 
 
@@ -84,7 +84,7 @@ def test_offloading_is_refused_where_the_host_has_no_room(monkeypatch, offload, 
     model = job.build()
     state = 2 * 4 * model.num_parameters()
     free_host_memory(monkeypatch, MIB)
-    with pytest.raises(torch.OutOfMemoryError, match=f"{state / MIB:.1f} MiB of host memory, where 1.0") as error:
+    with pytest.raises(torch.OutOfMemoryError, match=f"{state / MIB:.1f} MiB of CPU memory, where 1.0") as error:
         train(model, job.batch(), job.capacities, ModelParallelCallback(offload_optimizer=offload))
     assert remedy in str(error.value)
 

@@ -53,7 +53,7 @@ def test_a_link_that_delivers_nothing_fails_on_every_rank():
 
     with mock.patch.object(dist, "recv", lose):
         status, out = check(only="Links")
-    assert status == 1 and ("arrives changed from rank 0 to rank 1. " in out) == (dist.get_rank() == 0)
+    assert status == 1 and ("arrives corrupted from rank 0 to rank 1. " in out) == (dist.get_rank() == 0)
 
 
 @pytest.mark.on_ranks(2)

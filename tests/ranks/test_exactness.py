@@ -120,7 +120,7 @@ def test_a_batch_that_cannot_be_cut_gets_a_layout_without_replicas():
     model, data = with_dynamic_positions()
     plan = assert_trains_exactly(model, with_options(), data).model_parallel.plan
     assert plan.layout["dp"] == plan.micro_batches == 1
-    with pytest.raises(ValueError, match=r"dp=2, but the batch cannot be cut.*rotary"):
+    with pytest.raises(ValueError, match=r"dp=2, but the batch cannot be split.*rotary"):
         with_options(dp=2)(*with_dynamic_positions()).fit(1)
 
 
@@ -161,7 +161,7 @@ def test_verify_leaves_a_pipeline_one_micro_batch_and_refuses_replicas():
     with warnings.catch_warnings(action="ignore"):
         assert assert_trains_exactly(mixing(), with_options(pp=2)).model_parallel.plan.micro_batches == 1
     model = mixing()
-    with pytest.raises(ValueError, match=r"dp=2, but the batch cannot be cut, because in a trial"):
+    with pytest.raises(ValueError, match=r"dp=2, but the batch cannot be split, because in a trial"):
         with_options(dp=2)(model, batches(model)).fit(1)
 
 

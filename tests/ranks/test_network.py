@@ -42,7 +42,7 @@ def test_the_route_to_the_first_machine_decides(host):
 def test_the_first_machine_follows_nccl_or_says_what_it_took():
     assert chosen_on("debian", MASTER_ADDR="debian", NCCL_SOCKET_IFNAME="ib") == "ib0"
     assert chosen_on("debian", MASTER_ADDR="debian", NCCL_SOCKET_IFNAME="^eth,lo") == "ib0"
-    with pytest.warns(UserWarning, match="listen on eth0.*set GLOO_SOCKET_IFNAME"):
+    with pytest.warns(UserWarning, match="interface eth0.*set GLOO_SOCKET_IFNAME"):
         assert chosen_on("debian", MASTER_ADDR="debian") == "eth0"
 
 

@@ -64,6 +64,6 @@ def test_the_ranks_of_a_machine_share_its_host_memory(layout):
     learn = spread(model, [batch(model)], layout | {"offload_optimizer": True}, opt_func=FusedAdamW)
     with (
         mock.patch.object(psutil, "virtual_memory", lambda: SimpleNamespace(available=state, total=state)),
-        pytest.raises(torch.OutOfMemoryError, match="of host memory for each rank"),
+        pytest.raises(torch.OutOfMemoryError, match="of CPU memory for each rank"),
     ):
         learn.fit(1)

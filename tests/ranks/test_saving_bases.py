@@ -59,7 +59,7 @@ def test_a_quantized_model_is_saved_loaded_and_merged(layout, kind):
     tuned = learn.save_pretrained("tuned")
     reopened = peft.PeftModel.from_pretrained(by_transformers(kind), tuned, torch_device="cpu")
     other = spread(adapted(load_base(kind, "other"), 1), data, layout)
-    with pytest.raises(ValueError, match="has another one"):
+    with pytest.raises(ValueError, match="has a different base"):
         other.load("small")
     for model in (merged, reopened, other.load("whole").model):
         assert_same(logits(model, data), logits(once, data), atol=error)

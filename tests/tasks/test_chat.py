@@ -238,7 +238,7 @@ def test_files_read_as_the_rows_do(tmp_path):
 def test_words_that_run_together_are_reported(task, tmp_path, capsys):
     (tmp_path / "rows.csv").write_text("prompt,completion,chosen,rejected\nit was, good, good, bad\nhi,!,!,?\n")
     HFDataLoaders.from_file("rows.csv", chat_tokenizer(), task)
-    assert "No space parts the prompt from the answer in 1 of 2 rows" in capsys.readouterr().out
+    assert "No space separates the prompt from the answer in 1 of 2 rows" in capsys.readouterr().out
 
 
 def test_a_csv_file_may_have_any_layout(tmp_path):

@@ -134,7 +134,7 @@ def test_every_way_to_give_several_labels(capsys):
     for data in ("lists.csv", "arrays.csv", labelled(list(FRAME.moods.map("; ".join)))):
         dls = loaders(data, "multi_label")
         assert (list(dls.vocab), targets(dls)) == (MOODS, FLAGS)
-    assert "Took ';' to part the labels" in (out := capsys.readouterr().out) and "Kept 3 of 24 rows" in out
+    assert "Took ';' as the separator" in (out := capsys.readouterr().out) and "Kept 3 of 24 rows" in out
     for numbers in (indices, FLAGS, [str(np.array(flags)) for flags in FLAGS]):
         dls = loaders(labelled(numbers), "multi_label")
         assert (list(dls.vocab), targets(dls)) == (["0", "1", "2"], FLAGS)

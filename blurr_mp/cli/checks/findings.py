@@ -47,4 +47,7 @@ class Finding(NamedTuple):
         return cls("FAILED", without_private(f"{type(error).__name__}: {error}")[:600])
 
 
-REPORT_IT = "If the links are sound and no other program uses the devices, please report this as a bug in blurr_mp."
+REPORT_IT = (
+    "If the links between the devices passed their test and no other program is using the devices, please report "
+    "this as a bug in blurr_mp."
+)

@@ -53,7 +53,7 @@ def _driver_facts() -> Iterator[str]:
     """What PyTorch was built for, and what drives it. None of it needs a device that works."""
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
-        yield "PyTorch is built for no accelerator"
+        yield "PyTorch is built for the CPU only"
         return
     yield f"PyTorch is built for {accelerator.type} {getattr(torch.version, accelerator.type, None) or ''}".rstrip()
     if torch.version.hip:

@@ -35,17 +35,20 @@ def try_links(accelerators: list[torch.device]) -> Finding:
         return Finding("skipped", "There is only the CPU.")
     if cut_off := [str(device) for device in accelerators if not _is_sound(CPU, device)]:
         names = ", ".join(cut_off)
-        return Finding("FAILED", f"Copies between the host and {names} arrive changed. Do not train on {names}.")
+        return Finding(
+            "FAILED", f"Data that is copied between the CPU and {names} arrives corrupted. Do not train on {names}."
+        )
     links = list(permutations(accelerators, 2))
     if broken := [f"{source} to {target}" for source, target in links if not _is_sound(source, target)]:
-        return Finding("FAILED", f"Copies arrive changed from {', '.join(broken)}. {BROKEN_LINK_REMEDY}")
+        return Finding("FAILED", f"Copies arrive corrupted from {', '.join(broken)}. {BROKEN_LINK_REMEDY}")
     return Finding(
-        "ok", f"Copies arrive intact on all {len(links) + 2 * len(accelerators)} links, the host's included."
+        "ok",
+        f"Copies arrive intact on all {len(links) + 2 * len(accelerators)} links, including those to and from the CPU.",
     )
 
 # %% ../../../nbs/cli/checks/one_process.ipynb #8aabf9c2
 Trial = tuple[str, Callable[[], Finding]]  # With its title
-NO_ALLOCATOR = Finding("skipped", "PyTorch keeps no count of the CPU's memory.")
+NO_ALLOCATOR = Finding("skipped", "PyTorch does not track how much CPU memory it uses.")
 
 
 def rates_found(rates: dict[str, float]) -> Finding:
@@ -70,7 +73,10 @@ class OneProcessChecks:
     def trials(self) -> Iterator[Trial]:
         yield "Links", partial(try_links, self.accelerators)
         yield f"Training on {', '.join(map(str, self.stages))}", self._train
-        yield "Training, recomputed and offloaded", partial(self._train, checkpointing=True, offload_optimizer=True)
+        yield (
+            "Training with checkpointing and offloading",
+            partial(self._train, checkpointing=True, offload_optimizer=True),
+        )
         yield "Memory", self._memory
         for device in self.devices:
             yield f"Speed of {device}", partial(self._device_speed, device)
@@ -97,11 +103,11 @@ class OneProcessChecks:
         neighbours = list(pairwise(self.accelerators))
         with_host = [link for device in self.accelerators for link in ((CPU, device), (device, CPU))]
         sentences = []
-        for kind, links in (("between neighbours", neighbours), ("with the host", with_host)):
+        for kind, links in (("between neighbours", neighbours), ("to or from the CPU", with_host)):
             if rates := {link: copy_rate(*link) for link in links}:
                 source, target = min(rates, key=rates.__getitem__)
                 self.measurements.append({"link_bytes": rates[source, target]})
                 sentences.append(
-                    f"The slowest {kind} is {source} to {target}, at {rates[source, target] / 1e9:.3g} GB/s."
+                    f"The slowest link {kind} is {source} to {target}, at {rates[source, target] / 1e9:.3g} GB/s."
                 )
         return Finding("ok", " ".join(sentences))

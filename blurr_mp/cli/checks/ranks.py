@@ -30,7 +30,8 @@ __all__ = []
 
 # %% ../../../nbs/cli/checks/ranks.ipynb #311682b3
 _REMEDY = (
-    "Training across these ranks would be wrong. Turn off IOMMU or PCIe ACS, or start torchrun with NCCL_P2P_DISABLE=1."
+    "Training across these ranks would give wrong results. Turn off IOMMU or PCIe ACS in the machine's BIOS, or "
+    "start torchrun with NCCL_P2P_DISABLE=1."
 )
 _TIMED_BYTES = 2**24
 
@@ -86,7 +87,7 @@ class _Links:
                 if not all(arrivals):
                     faults.append(f"from rank {source} to rank {target}")
         if found := [fault for own in self.world.everyones(faults) for fault in own]:
-            return Finding("FAILED", f"Data arrives changed {'; '.join(found)}. {_REMEDY}")
+            return Finding("FAILED", f"Data arrives corrupted {'; '.join(found)}. {_REMEDY}")
         return Finding("ok", f"Data arrives intact on all {2 * len(self.pairs)} links, and in a sum over all ranks.")
 
     def rates(self) -> dict[str, float]:

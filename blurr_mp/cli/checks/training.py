@@ -104,7 +104,7 @@ def compare_training(model: Any, rows: int, options: Mapping[str, Any], processe
         error = _worst_error(start.state_dict(), _plain_weights(start, batches, with_adam), found)
     error = processes.agree(error)
     allowed = 0.05 if rounds_fp32_products() else 0.002  # TF32 keeps three digits.
-    text = f"The updates differ from one device's by {error:.3%}, and {allowed:.1%} is allowed."
+    text = f"The weight updates differ from one device's by {error:.3%}, and {allowed:.1%} is allowed."
     return Finding.judged(error <= allowed, text, REPORT_IT)
 
 # %% ../../../nbs/cli/checks/training.ipynb #e2868d2f
@@ -126,7 +126,7 @@ def measure_peaks(model: Any, rows: int, devices: Sequence[torch.device], option
         expected = planned[torch.distributed.get_rank() if plan.layout else str(device)]
         peaks.append((torch.accelerator.max_memory_allocated(device) - before[device], expected, device))
     found, expected, device = max(peaks, key=lambda peak: _miss(peak[0] / peak[1]))
-    text = f"{device} peaked at {format_bytes(found)}, which is {found / expected:.0%} of its plan."
+    text = f"The memory use of {device} peaked at {format_bytes(found)}, which is {found / expected:.0%} of its plan."
     if len(devices) > 1:
         text += " No other device was further off."
     return Finding.judged(_miss(found / expected) <= 1, text, REPORT_IT)

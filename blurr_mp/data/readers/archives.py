@@ -45,7 +45,8 @@ def _only_file(names: list[str]) -> str:
     visible = [name for name in names if not PurePosixPath(name).name.startswith(".")]
     if len(visible) != 1:
         raise ValueError(
-            f"The archive holds {len(visible)} files ({listing(visible, 5) or 'none'}). Unpack it, and give one."
+            f"The archive holds {len(visible)} files ({listing(visible, 5) or 'none'}). Unpack it, and give the path "
+            "of one file."
         )
     return visible[0]
 
@@ -119,5 +120,5 @@ def unpacked(path: Path) -> Iterator[Path]:
         except (OSError, *_DAMAGE) as error:
             if getattr(error, "errno", None):  # The system's, such as a full disk
                 raise
-            raise ValueError(f"It cannot be unpacked ({error}). Fetch it again, or unpack it yourself.") from None
+            raise ValueError(f"It cannot be unpacked ({error}). Download it again, or unpack it yourself.") from None
         yield path

@@ -57,8 +57,8 @@ def _sentences(text: str) -> list[Sentence]:
             continue
         if not fits:
             raise ValueError(
-                f"Line {number} holds {listing(cells, 5)}, and {width} columns were expected. A CoNLL file has a "
-                "word and its tags on each line, parted by tabs or spaces, and a blank line after each sentence."
+                f"Line {number} holds {listing(cells, 5)}, and {width} columns were expected. A CoNLL file has a word "
+                "and its tags on each line, separated by tabs or spaces, and a blank line after each sentence."
             )
         sentences[-1].append(cells)
     return [sentence for sentence in sentences if sentence]

@@ -172,7 +172,7 @@ def _find_layout(text: str, keys: Sequence[str | int], names: list[str], delimit
     if layout.width == 1 and layout.delimiter == "\t":  # A lone column, whose texts may hold tabs
         return layout._replace(delimiter=NO_DELIMITER)
     if [as_position(key) for key in keys] in ([0], [-1]) and is_prose(sample, layout):
-        report(f"Took each line as one text. If {layout.delimiter!r} parts columns, use from_csv with delimiter=.")
+        report(f"Took each line as one text. If {layout.delimiter!r} separates columns, use from_csv with delimiter=.")
         return Layout(NO_DELIMITER, start=0, width=1)
     return layout
 

@@ -326,7 +326,7 @@ class OneProcessEngine(_PlacedEngine):
         for stage, device in enumerate(self.placement.devices):
             if ran_out_on(device, error):
                 blocks = spans(self.device_map[str(device)])
-                where = f"{device} ran out of memory. It is stage {stage}, with blocks {blocks}."
+                where = f"{device} ran out of memory. It is stage {stage} of the pipeline, and holds blocks {blocks}."
                 if self.plan is not None:
                     where += f" The plan expected a peak of {format_bytes(self.plan.peak_bytes[stage])}."
                 break

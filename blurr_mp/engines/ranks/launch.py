@@ -33,5 +33,5 @@ def check_layout(layout: Layout | None) -> None:
     if layout is not None and layout.ranks != (ranks := launched_ranks()):
         raise ValueError(
             f"The layout {layout} needs {layout.ranks} ranks, and there {'is' if ranks == 1 else 'are'} "
-            f"{ranks}. Start it with torchrun --nproc-per-node {layout.ranks}, or change the layout."
+            f"{ranks}. Start the script with torchrun --nproc-per-node {layout.ranks}, or change dp, pp and tp."
         )

@@ -33,9 +33,10 @@ def _out_of_step(purposes: Sequence[str]) -> str:
     first_with = {purpose: purposes.index(purpose) for purpose in purposes}
     places = " ".join(f"Rank {rank} is at {purpose}." for purpose, rank in first_with.items())
     return (
-        f"The ranks are out of step. {places} Give every rank the same model, options and whole DataLoaders, since "
-        "the library shares out the rows itself. Call the Learner's methods on every rank, and let callbacks that "
-        "cancel or change something decide alike on all."
+        f"The ranks are out of step. {places} The processes are no longer doing the same thing. Give every rank the "
+        "same model, options and whole DataLoaders, since the library divides each batch between the ranks itself. "
+        "Call the Learner's methods on every rank, and make sure that a callback that cancels or changes something "
+        "makes the same decision on all of them."
     )
 
 # %% ../../../nbs/engines/ranks/meetings.ipynb #85272aa5

@@ -66,8 +66,9 @@ def _likely_interface(nccl_setting: str) -> str | None:
     names = [name for name in names if name.startswith(prefixes) != is_exclusion] or names
     if len(names) > 1:
         warnings.warn(
-            f"This machine's name resolves to loopback, so the ranks will listen on {names[0]}. If the other machines "
-            f"cannot reach that, set GLOO_SOCKET_IFNAME to another of {names}.",
+            "This machine's name resolves to loopback, which other machines cannot reach, so the ranks will listen "
+            f"on the network interface {names[0]}. If the other machines cannot reach that either, set "
+            f"GLOO_SOCKET_IFNAME to another of {names}.",
             stacklevel=2,
         )
     return names[0] if names else None

@@ -64,7 +64,10 @@ def _describe(plan: Plan, request: Request) -> str:
 
 
 def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
-    raise ValueError("This rank holds only a part of the model. Call learn.save_pretrained(folder) on every rank.")
+    raise ValueError(
+        "This rank holds only a part of the model, so it cannot save the model alone. Call "
+        "learn.save_pretrained(folder) on every rank."
+    )
 
 # %% ../../../nbs/engines/ranks/spreading_engine.ipynb #48fe2e7a
 class SpreadingEngine(Engine):
@@ -88,7 +91,10 @@ class SpreadingEngine(Engine):
         if self.spread is None:
             check_choices(self.core, self.structure, for_outliers(self.core, choices), self._own_limits())
         elif choices.axes not in (None, self.layout.axes):
-            raise ValueError(f"This model is already spread as {self.layout}. Save it and load it anew.")
+            raise ValueError(
+                f"This model is already divided between the ranks as {self.layout}, and that layout cannot be "
+                "changed. To use another, save the model and load it again."
+            )
         super().configure(options, pinned)
 
     @property
@@ -151,8 +157,8 @@ class SpreadingEngine(Engine):
     def _check_auxiliary_loss(self) -> None:
         if bar := self.shortcuts.bar_on(Shortcut.ROUTER_SUMS):
             raise ValueError(
-                f"This {type(self.core).__name__} cannot be spread over several processes, because {bar.reason}. "
-                "Start the script without torchrun, or turn the auxiliary loss off in the model's config."
+                f"This {type(self.core).__name__} cannot be trained by several processes, because {bar.reason}. Start "
+                "the script without torchrun, or turn the auxiliary loss off in the model's config."
             )
 
     def _own_limits(self) -> Limits:
@@ -162,7 +168,9 @@ class SpreadingEngine(Engine):
         )
         if bar := self.shortcuts.bar_on(Shortcut.CUTTING):
             remedy = f"Start again with pp={self.world.size}, or without torchrun"
-            limits = limits._replace(dp=f"the batch cannot be cut, because {bar.reason}. {remedy}", overlap=bar.reason)
+            limits = limits._replace(
+                dp=f"the batch cannot be split, because {bar.reason}. {remedy}", overlap=bar.reason
+            )
         if bar := self.shortcuts.bar_on(Shortcut.INTERLEAVING):
             limits = limits._replace(overlap=bar.reason)
         return limits

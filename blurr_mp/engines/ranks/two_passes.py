@@ -67,7 +67,8 @@ class FirstPass(NamedTuple):
         weights, nodes = set(core.parameters()), list(_graph(loss))
         if any(node_number(node) < self.first_node for node in nodes):
             raise ValueError(
-                "The loss uses activations from a hook, and each rank has only a part of them. Use one process."
+                "The loss uses activations from a hook, and each rank has only a part of them. Use one process, by "
+                "starting the script without torchrun."
             )
         if layout.divides_model and any(getattr(node, "variable", None) in weights for node in nodes):
             raise ValueError(
