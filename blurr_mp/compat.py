@@ -147,7 +147,7 @@ _all_ = [
 
 # %% ../nbs/compat.ipynb #f8578120
 def seq2seq_splitter(m: nn.Module, arch: str | None = None) -> list[list[nn.Parameter]]:
-    """`hf_splitter`, which has no need of `arch`."""
+    """Return the parameter groups of `hf_splitter`. The argument `arch` is accepted for old notebooks, and ignored."""
     return hf_splitter(m)
 
 # %% ../nbs/compat.ipynb #3bac4601

@@ -36,7 +36,10 @@ def _say(label: str, text: str) -> None:
 
 
 def _run_trial(checks: Checks, title: str, trial: Callable[[], Finding], debug: bool) -> bool:
-    """Whether it did not fail. Its warnings join the report, because Python would print them with their paths."""
+    """Run one trial, and return False if it failed.
+
+    Its warnings go into the report, because Python would print them with their paths.
+    """
     with warnings.catch_warnings(record=True) as caught:
         try:
             with checks.processes.guarded():

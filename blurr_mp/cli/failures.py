@@ -14,7 +14,7 @@ def _is_cpu_allocator_error(error: Exception) -> bool:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Whether a device or the host has run out of memory."""
+    """Whether a device or the CPU has run out of memory."""
     import torch
 
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or _is_cpu_allocator_error(error)

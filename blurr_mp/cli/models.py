@@ -60,7 +60,7 @@ def _has_tokenizer(folder: str) -> bool:
 
 
 def open_model(given: str) -> ModelFiles:
-    """All of a model or an adapter but its weights."""
+    """Load everything about a model or an adapter except its weights."""
     name = os.path.expanduser(given)
     adapter = find_adapter(name)
     base = adapter.base if adapter else name
@@ -114,7 +114,7 @@ def _type_options(files: ModelFiles, args: Namespace) -> dict[str, Any]:
 
 
 def load_model(files: ModelFiles, task: Task, args: Namespace) -> Any:
-    """The model for `task`, on the host, with its adapters if it is to have any."""
+    """Load the model for `task` on the CPU, with its adapters if it is to have any."""
     changes = _config_changes(files, task)
     base = files.adapter.base if files.adapter else files.name
     loader = _WeightsLoader(task.model_class, base)

@@ -40,7 +40,7 @@ def _report_truncated(n_truncated: int, n_rows: int, encoder: Encoder) -> None:
 
 
 class Tokenize(Transform):
-    """Text to `TokenIds`. Remembers the rows it was set up on, but does not pickle them."""
+    """Turns a text into `TokenIds`. It remembers the rows that it was set up on, but does not pickle them."""
 
     train_setup = False  # Set up on the validation rows too.
     input_types: type | tuple[type, ...] = str  # By which `test_dl` knows an item that needs no getter
@@ -108,7 +108,7 @@ class Tokenize(Transform):
 
 # %% ../../nbs/data/block.ipynb #6f69de8d
 class TokenizePairs(Transform):
-    """Two texts to one row of `TokenIds`. Remembers the rows it was made with, but does not pickle them."""
+    """Turns two texts into one row of `TokenIds`. It remembers the rows it was made with, but does not pickle them."""
 
     def __init__(self, encoder: Encoder, pairs: list[Pair]) -> None:
         super().__init__()
@@ -178,12 +178,16 @@ def retokenize_targets(loaders: list[HFTextDL], for_decoder: bool) -> None:
 
 # %% ../../nbs/data/block.ipynb #51aff88c
 class HFTextBlock(TransformBlock):
-    """A `DataBlock`'s text or pair of texts, or an encoder-decoder's target. Batches are grouped by length."""
+    """A `DataBlock` block for text that is tokenized by a transformers tokenizer.
+
+    As an input, each item is a text or a pair of texts. The block also serves for the target texts of an
+    encoder-decoder model such as T5. Rows of similar length are batched together, so that little padding is needed.
+    """
 
     def __init__(
         self,
-        hf_tokenizer: PreTrainedTokenizerBase,
-        max_length: int | None = None,  # Most tokens in a row; by default the tokenizer's own limit
+        hf_tokenizer: PreTrainedTokenizerBase,  # The model's tokenizer, as from `get_hf_objects`
+        max_length: int | None = None,  # Truncate to this many tokens; by default the tokenizer's own limit
         *,
         tok_kwargs: dict[str, Any] | None = None,  # For the tokenizer; padding and truncation settings have no effect
     ) -> None:

@@ -80,7 +80,7 @@ class RowFormat(ABC):
     shifts_targets: ClassVar[bool] = False  # Whether a prediction is shown beside the next position's target
 
     def parse_record(self, record: Mapping[str, object]) -> Row:
-        """`parse`, for a format that goes by the names of the cells."""
+        """Do what `parse` does, for a format that goes by the names of the cells."""
         return self.parse(list(record.values()))
 
     def parse(self, cells: Sequence[object]) -> Row:

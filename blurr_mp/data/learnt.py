@@ -24,7 +24,7 @@ __all__ = []
 
 # %% ../../nbs/data/learnt.ipynb #d4642bbd
 class Lesson(NamedTuple):
-    """A text, and which of it is to be learnt."""
+    """A text, and the parts of it that the model is to learn."""
 
     text: str
     spans: list[Span]
@@ -95,7 +95,7 @@ def cut_rows(rows: Sequence[Labelled], encoder: Encoder) -> list[Labelled]:
 
 
 def tokenize_lessons(encoder: Encoder, lessons: Sequence[Lesson]) -> list[Labelled]:
-    """The whole row of each lesson."""
+    """Tokenize each lesson as one row, without truncating it."""
     if not lessons:
         return []
     tokenizer, opening = encoder.hf_tokenizer, encoder.markers().opening

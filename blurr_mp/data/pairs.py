@@ -83,7 +83,7 @@ class PairEncoder(Encoder):
         return EncodedPairs(ids, type_ids, truncated)
 
     def decode(self, ids: Tensor) -> TitledStr:
-        """The two texts, with a bar where the tokenizer's markers part them."""
+        """Return the two texts, with a vertical bar where the tokenizer's special tokens separate them."""
         markers = {token for token, is_marker in self._example() if is_marker} | {IGNORED}
         runs = [list(run) for is_marker, run in groupby(ids.tolist(), markers.__contains__) if not is_marker]
         return TitledStr(" | ".join(self.hf_tokenizer.decode(run, skip_special_tokens=True) for run in runs))

@@ -91,7 +91,7 @@ def _history(cell: object) -> list[Message]:
 
 
 def _first_content(column: str, cell: object) -> Content:
-    """In a column of conversations, broken JSON is a mistake and not a text."""
+    """Read a row's first cell. In a column of conversations, broken JSON is a mistake and not a text."""
     is_nested = cell.lstrip().startswith(("[", "{")) if isinstance(cell, str) else isinstance(cell, Mapping)
     return read_messages(cell) if is_nested and column in CONVERSATION_COLUMNS else text_or_messages(cell)
 

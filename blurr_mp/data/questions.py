@@ -44,7 +44,7 @@ def _as_stored(cell: object) -> str:
 
 
 def one_text(cell: object) -> str:
-    """A question or a context."""
+    """Return the question or the context in `cell` as one text."""
     if pd.api.types.is_list_like(cell):
         raise ValueError(f"The question or the context is a {type(cell).__name__}. Join its parts into one text.")
     return as_text(cell)

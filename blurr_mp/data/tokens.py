@@ -87,7 +87,7 @@ def texts_per_call(sizes: Sequence[int] | np.ndarray) -> int:
 
 # %% ../../nbs/data/tokens.ipynb #aea2f01f
 def _shortened(ids: list[int], is_marker: list[int], limit: int, side: str) -> list[int]:
-    """`ids` cut to `limit` on the "left" or "right" `side`, with the markers at both ends kept."""
+    """Return `ids` truncated to `limit` on the "left" or "right" `side`, with the special tokens at both ends kept."""
     excess = len(ids) - limit
     n_before = sum(takewhile(bool, is_marker))
     n_after = sum(takewhile(bool, reversed(is_marker)))
@@ -126,7 +126,7 @@ UNCUT = {"padding": False, "truncation": False, "max_length": None, "return_tens
 
 @dataclass
 class Encoder:
-    """A tokenizer with the rules for cutting its rows."""
+    """A tokenizer, together with the rules for truncating its rows."""
 
     hf_tokenizer: Any
     max_length: int | None = None  # Most tokens in a row; by default the tokenizer's own limit, if it has one

@@ -24,7 +24,7 @@ OUTSIDE = -1  # The place of a token that is not the context's
 
 
 class Window(NamedTuple):
-    """One row. Each list has an entry for each token."""
+    """One window of a context, as a row for the model. Each list has an entry for each token."""
 
     ids: list[int]
     types: list[int]  # Empty unless the tokenizer gives `token_type_ids`
@@ -65,7 +65,10 @@ def _window_starts(n_tokens: int, width: int, stride: int) -> range:
 
 
 def _cut(whole: Window, parts: list[int | None], max_length: int | None, stride: int) -> Windows:
-    """`parts` says of each token whether it is the question's (0), the context's (1) or a marker."""
+    """Divide a tokenized pair into windows.
+
+    `parts` says of each token whether it is the question's (0), the context's (1) or a special token.
+    """
     if max_length is None or len(parts) <= max_length:
         return Windows([whole], is_question_cut=False)
     question, context, markers = ([at for at, part in enumerate(parts) if part == kind] for kind in (0, 1, None))
@@ -114,7 +117,7 @@ class Candidate(NamedTuple):
 
 
 def best_span(logits: Tensor, starts: Sequence[int], ends: Sequence[int], most_tokens: int) -> Candidate:
-    """From the `logits` of a window, which may be padded, and its tokens' places."""
+    """Find the likeliest answer in a window, from its `logits`, which may be padded, and its tokens' places."""
     logits = logits[: len(starts)].detach().as_subclass(Tensor).float().cpu()
     is_barred = torch.tensor(ends) <= torch.tensor(starts)  # Outside the context, or without a character
     in_context = logits.masked_fill(is_barred[:, None], -torch.inf)

@@ -27,7 +27,7 @@ class Exchange(NamedTuple):
 
 
 def _rows(inputs: Mapping[str, Tensor], targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The ids and the targets of each of a causal model's rows, without padding, and unpacked."""
+    """Yield the ids and the targets of each text in a causal model's batch, without padding or packing."""
     for index, (ids, labels) in enumerate(zip(inputs["input_ids"], targets, strict=True)):
         kept = inputs["attention_mask"][index].bool() if "attention_mask" in inputs else slice(None)
         starts = []
@@ -46,7 +46,7 @@ def _last_exchange(ids: Tensor, labels: Tensor) -> Exchange:
 
 # %% ../../nbs/learner/answers.ipynb #305d4ad7
 def exchanges_in(inputs: Any, targets: Tensor, is_encoder_decoder: bool) -> list[Exchange]:
-    """The prompt and the reference of each row that has a target."""
+    """Return the prompt and the reference answer of each row that has a target."""
     named = {"input_ids": inputs} if isinstance(inputs, Tensor) else inputs
     tensors = {name: plain(value).cpu() for name, value in named.items() if isinstance(value, Tensor)}
     targets = plain(targets).cpu()
@@ -89,7 +89,7 @@ def generate_answers(
     options: Mapping[str, Any],  # For `generate`, with a `pad_token_id`
     most_rows: int,  # In one call
 ) -> list[list[int]]:
-    """The tokens that the model writes for each of `prompts`."""
+    """Return the tokens that the model generates for each of `prompts`."""
     core = core_of(model)
     rooms = [_room_after(prompt, core, options.get("max_new_tokens")) for prompt in prompts]
     order = sorted(range(len(prompts)), key=lambda index: rooms[index] or 0)

@@ -51,7 +51,7 @@ def _mark(learn: Learner, params: set[Tensor]) -> None:
 
 
 def _take(learn: Learner, new: set[Tensor]) -> None:
-    """Give the optimizer those of the `new` weights that the splitter lists."""
+    """Add to the optimizer those of the `new` weights that the splitter lists."""
     groups, split = learn.opt.param_lists, list(learn.splitter(learn.model))
     if split and isinstance(split[0], Tensor):  # One group may be given bare.
         split = [split]
@@ -83,7 +83,7 @@ def _is_unchanged(engine: Engine) -> bool:
 
 
 def check_same_weights(engine: Engine) -> None:
-    """Refuse, under ranks, a model whose weights are no longer those that were divided."""
+    """With several processes, refuse a model whose weights have changed shape since it was divided between them."""
     if engine.processes.count > 1 and engine.processes.any(not _is_unchanged(engine)):
         raise ValueError(
             "The model's weights were resized, added or removed after its Learner was made, which is not supported "

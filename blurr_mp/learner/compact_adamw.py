@@ -34,7 +34,7 @@ def _shakes(device: torch.device) -> Tensor:
 
 
 def _shaken(ratios: Tensor, step: int) -> Tensor:
-    """In place."""
+    """Scale `ratios` in place by factors near 1 that change with `step`, so that rounding does not freeze them."""
     factors = _shakes(ratios.device)[step % BLOCK :][:BLOCK]
     whole_blocks, left = divmod(len(ratios), BLOCK)
     if whole_blocks:
@@ -58,7 +58,7 @@ class _Part(NamedTuple):
 
 
 def _update_part(part: _Part, settings: Settings, step: int) -> None:
-    """Take the step that follows `step` earlier ones."""
+    """Update one chunk of a parameter. `step` is the number of earlier steps."""
     second = part.roots.read()
     first = part.ratios.read().mul_(second)
     second.square_()
@@ -76,7 +76,7 @@ def _update_part(part: _Part, settings: Settings, step: int) -> None:
 
 
 def _update(param: Tensor, gradient: Tensor, state: Mapping[str, Any], settings: Settings) -> None:
-    """Of a sharded tensor, this rank updates its own share."""
+    """Update `param` one chunk at a time. If it is sharded, this rank updates its own shard."""
 
     def flat(tensor: Tensor) -> Tensor:
         return local_part(tensor).detach().view(-1)
@@ -91,25 +91,29 @@ def _update(param: Tensor, gradient: Tensor, state: Mapping[str, Any], settings:
 
 # %% ../../nbs/learner/compact_adamw.ipynb #c0c24ec2
 def _in_turns(params: Iterable[Tensor]) -> list[Tensor]:
-    """Each device's largest go first, so that a lack of memory shows early."""
+    """Order `params` so that the devices take turns, largest tensor first. A lack of memory then shows early."""
     by_device = groupby(sorted(params, key=Tensor.numel, reverse=True), "device")
     return [param for turn in zip_longest(*by_device.values()) for param in turn if param is not None]
 
 # %% ../../nbs/learner/compact_adamw.ipynb #99a1858a
 class CompactAdamW(FusedAdamW):
-    """An `opt_func` like `FusedAdamW` that trains bf16 weights as they are, in at most 8.2 bytes a parameter.
+    """An AdamW optimizer that needs about half the memory of `FusedAdamW`. Pass it to a `Learner` as `opt_func`.
 
-    Load the model in bf16. Weights in fp32, such as adapters, stay in fp32, and get the 8-bit moments alone.
+    Load the model in bf16. Its weights are then trained without an fp32 copy, and Adam's two moments are kept in 8
+    bits, so a parameter takes at most 8.2 bytes with its gradient. Weights in fp32, such as adapters, stay in fp32 and
+    only get the 8-bit moments.
+
+    It needs the bitsandbytes package. A step raises `ValueError` for weights of any other type, such as fp16.
     """
 
     def __init__(
         self,
         params: Iterable[Tensor] | Iterable[Iterable[Tensor]],  # Parameters, or groups of them
         lr: float | slice,  # The learning rate, or a range of them over the groups
-        mom: float = 0.9,  # Decay of the gradients' average, Adam's beta 1
-        sqr_mom: float = 0.99,  # Decay of their squares' average, Adam's beta 2
-        eps: float = 1e-5,  # Added to the denominator
-        wd: float = 0.01,  # Decoupled; norms and biases get none unless the `Learner` has `wd_bn_bias=True`
+        mom: float = 0.9,  # Momentum: the decay of the gradients' moving average (Adam's beta 1)
+        sqr_mom: float = 0.99,  # The decay of the squared gradients' moving average (Adam's beta 2)
+        eps: float = 1e-5,  # Added to the update's denominator, to keep it away from zero
+        wd: float = 0.01,  # Decoupled weight decay; norms and biases get it only with `wd_bn_bias=True`
     ) -> None:
         require_bitsandbytes("CompactAdamW")
         super().__init__(params, lr, mom=mom, sqr_mom=sqr_mom, eps=eps, wd=wd)
@@ -124,7 +128,7 @@ class CompactAdamW(FusedAdamW):
             self.state[param]["step"] += 1
 
     def _allocate_state(self, param: Tensor) -> None:
-        """The codes and the remainders have the shape of `param`, and are divided between ranks as it is."""
+        """Give `param` its 8-bit moments and its remainders, which have its shape and are sharded as it is."""
         if param.dtype not in (torch.bfloat16, torch.float32):
             raise ValueError(
                 f"CompactAdamW trains weights in bf16 or fp32, and got one in {param.dtype}. Load the model in bf16."

@@ -31,27 +31,27 @@ __all__ = []
 
 # %% ../../nbs/learner/exporting.ipynb #2d4dffc7
 def restore_tensor(data: np.ndarray[Any, Any], dtype: torch.dtype, shape: list[int]) -> Tensor:
-    """Exported files refer to this function by its name."""
+    """Rebuild a tensor from its bytes. Exported files refer to this function by its name."""
     return torch.from_numpy(np.array(data)).view(dtype).view(shape)
 
 
 def restore_parameter(data: np.ndarray[Any, Any], dtype: torch.dtype, shape: list[int], trains: bool) -> nn.Parameter:
-    """Exported files refer to this function by its name."""
+    """Rebuild a parameter from its bytes. Exported files refer to this function by its name."""
     return nn.Parameter(restore_tensor(data, dtype, shape), trains)
 
 
 def _bytes_of(tensor: Tensor) -> np.ndarray[Any, Any]:
-    """As bytes, because NumPy has no bf16."""
+    """Return the tensor's raw bytes as an array. NumPy has no bf16, so the values could not be stored as they are."""
     return tensor.data.cpu().contiguous().view(-1).view(torch.uint8).numpy()
 
 # %% ../../nbs/learner/exporting.ipynb #b2586efd
 def restore_quantized(kind: type[nn.Parameter], *values: Any) -> nn.Parameter:
-    """Exported files refer to this function by its name."""
+    """Rebuild a quantized weight from its bytes. Exported files refer to this function by its name."""
     return nn.Parameter.__new__(kind, restore_tensor(*values), False)
 
 
 def restore_attributes(weight: Tensor, attributes: dict[str, Any]) -> None:
-    """Exported files refer to this function by its name."""
+    """Give a quantized weight its attributes back. Exported files refer to this function by its name."""
     vars(weight).update(attributes)
 
 
@@ -94,7 +94,7 @@ def _checksum(tensors: Iterable[Tensor]) -> int:
 
 
 def check_tensors(tensors: list[Tensor], checksum: int) -> None:
-    """Exported files refer to this function by its name."""
+    """Refuse tensors that do not match `checksum`. Exported files refer to this function by its name."""
     if _checksum(tensors) != checksum:
         raise ValueError(
             "This exported Learner is damaged: its weights do not match their checksum. Copy the file again from "
@@ -120,7 +120,7 @@ def _checked(learn: Learner) -> _Call:
 
 # %% ../../nbs/learner/exporting.ipynb #2fb5574a
 def _without_rows(dls: DataLoaders) -> DataLoaders:
-    """Loaders that are not fastai's have no transforms to keep."""
+    """Return `dls` with its transforms and without its data. Loaders that are not fastai's have no transforms."""
     if all(isinstance(loader, DataLoader) for loader in dls.loaders):
         return dls.new_empty()
     return DataLoaders(DataLoader([]), DataLoader([]), path=dls.path)

@@ -36,7 +36,7 @@ def _names(folder: Path, pattern: re.Pattern[str]) -> set[str]:
 
 
 def read_settings(file: Path) -> dict[str, Any]:
-    """The object in a JSON file. Empty if there is no such file, or it holds something else."""
+    """Return the object in a JSON file, or an empty dict if the file is missing or holds something else."""
     try:
         content = json.loads(file.read_bytes())
     except (OSError, ValueError):
@@ -50,7 +50,7 @@ def _may_be_the_base(made: Path, folder: Path) -> bool:
 
 
 def _in_the_way(made: Path, folder: Path) -> set[str]:
-    """The names in `folder` that would be loaded with the files in `made`, or lost to them, and are not their like."""
+    """Return the names in `folder` that would clash with the new files in `made`, and so must be set aside."""
     names = _names(folder, _ADAPTER) - _names(made, _ADAPTER)
     if "adapter_config.json" in names and (folder / BASE_FOLDER).is_dir():
         names.add(BASE_FOLDER)
@@ -76,7 +76,7 @@ def _set_aside(names: set[str], folder: Path) -> Path:
 
 # %% ../../nbs/learner/folders.ipynb #1aafe1d6
 def _earlier_shards(made: Path, folder: Path) -> list[Path]:
-    """Where `made` has weights, the files of weights that it will not replace by name."""
+    """Return the old weight files in `folder` that the new ones in `made` supersede but do not overwrite."""
     places = {file.parent.relative_to(made) for file in made.rglob("model*.safetensors")}
     return [
         folder / place / name

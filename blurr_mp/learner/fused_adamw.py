@@ -21,7 +21,7 @@ __all__ = ['FusedAdamW']
 
 # %% ../../nbs/learner/fused_adamw.ipynb #571fe66a
 class Settings(NamedTuple):
-    """What the parameters of one fused call have in common."""
+    """The hyperparameters and the device that all parameters of one fused call share."""
 
     lr: float
     beta1: float
@@ -32,7 +32,7 @@ class Settings(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """What the kernel takes for one parameter."""
+    """The tensors that the fused kernel takes for one parameter."""
 
     weight: Tensor
     gradient: Tensor
@@ -42,7 +42,7 @@ class Operands(NamedTuple):
 
 
 def fused_update(settings: Settings, operands: Sequence[Operands]) -> None:
-    """Update the weights and their state in place. Of a sharded tensor, this rank updates its own share."""
+    """Update the weights and their state in place. If a tensor is sharded, this rank updates its own shard."""
     with torch.no_grad():
         adamw(
             params=[local_part(own.weight) for own in operands],
@@ -63,21 +63,25 @@ def fused_update(settings: Settings, operands: Sequence[Operands]) -> None:
 
 # %% ../../nbs/learner/fused_adamw.ipynb #cfb14c82
 class FusedAdamW(Optimizer):
-    """An `opt_func` with the defaults and the results of fastai's `Adam`, in fused kernels and without temporaries."""
+    """A faster version of fastai's `Adam`, with the same defaults and results. Pass it to a `Learner` as `opt_func`.
+
+    It uses PyTorch's fused AdamW, which updates many parameters in one kernel and makes no temporary copies. fastai's
+    schedules, parameter groups, freezing and `wd_bn_bias` work as usual.
+    """
 
     def __init__(
         self,
         params: Iterable[Tensor] | Iterable[Iterable[Tensor]],  # Parameters, or groups of them
         lr: float | slice,  # The learning rate, or a range of them over the groups
-        mom: float = 0.9,  # Decay of the gradients' average, Adam's beta 1
-        sqr_mom: float = 0.99,  # Decay of their squares' average, Adam's beta 2
-        eps: float = 1e-5,  # Added to the denominator
-        wd: float = 0.01,  # Decoupled; norms and biases get none unless the `Learner` has `wd_bn_bias=True`
+        mom: float = 0.9,  # Momentum: the decay of the gradients' moving average (Adam's beta 1)
+        sqr_mom: float = 0.99,  # The decay of the squared gradients' moving average (Adam's beta 2)
+        eps: float = 1e-5,  # Added to the update's denominator, to keep it away from zero
+        wd: float = 0.01,  # Decoupled weight decay; norms and biases get it only with `wd_bn_bias=True`
     ) -> None:
         super().__init__(params, [], lr=lr, mom=mom, sqr_mom=sqr_mom, eps=eps, wd=wd)
 
     def zero_grad(self) -> None:
-        """Free the gradients, where fastai's optimizers fill them with zeros."""
+        """Free the gradients' memory. fastai's own optimizers fill the gradients with zeros instead."""
         for group in self.param_lists:
             for param in group:
                 param.grad = None
@@ -93,7 +97,7 @@ class FusedAdamW(Optimizer):
             fused_update(settings, operands)
 
     def _prepare_step(self) -> dict[Tensor, Settings]:
-        """The settings of each parameter that has a gradient."""
+        """Allocate any missing state, and return the settings of each parameter that has a gradient."""
         # All state is allocated before any weight changes, so running out of memory leaves no half-made step.
         found = {}
         for group, hypers in zip(self.param_lists, self.hypers, strict=True):

@@ -44,7 +44,7 @@ __all__ = []
 
 # %% ../../nbs/learner/pretrained.ipynb #68c7c439
 def _hf_model(learn: Learner) -> Any:
-    """The user may have put the result of `merge_and_unload()` in the wrapper's place."""
+    """Return the transformers model. The user may have replaced the wrapper with the result of `merge_and_unload()`."""
     return getattr(learn.model, "hf_model", learn.model)
 
 
@@ -140,7 +140,7 @@ def _merged_bytes(learn: Learner, engine: Engine) -> int:
 
 
 def _room_needed(learn: Learner, engine: Engine, merge: bool) -> tuple[int, int]:
-    """The bytes of a file of weights, and how many times that the disk holds while they are written."""
+    """Return the size of a weight file, and how many times that size the disk must hold during saving."""
     is_adapter = _saves_adapters_alone(learn, engine, merge)
     unused = quantized_layers(engine.core) if is_adapter else {}
     gathered = (copies_on_disk(engine) - 1) * trained_bytes(learn, engine, but_for=unused)
@@ -156,7 +156,7 @@ def _room_needed(learn: Learner, engine: Engine, merge: bool) -> tuple[int, int]
 
 
 def rehearse_saving(learn: Learner, engine: Engine, folder: Path, *, merge: bool = False) -> None:
-    """Refuse now if `save_folder` would fail after training. It leaves nothing."""
+    """Raise now if `save_folder` would fail after training. No file is left behind."""
     if learn.opt is None:  # It decides the type that the weights will have.
         learn.create_opt()
     room = _room_needed(learn, engine, merge and has_any_to_merge(_hf_model(learn)))

@@ -25,7 +25,7 @@ __all__ = []
 
 # %% ../../nbs/learner/row_scores.ipynb #4e46ce76
 def row_log_probs(engine: Engine, batch: Batch, precision: Precision, group_size: int = 1) -> Tensor:
-    """For each row, the sum over the tokens of its first target. All processes call it, and get it on the host."""
+    """Return on the CPU the summed log-probability of each row's target tokens. All processes must call it."""
     rows = len(batch.rows)
     scoring = Scoring(RowLogProbs(not is_seq2seq(engine.core), rows, group_size), keeps_logits=False)
     with ExitStack() as stack:

@@ -38,7 +38,7 @@ def _decoder_start(core: Any, encoder: Encoder) -> dict[str, Any]:
 
 
 def generation_settings(core: Any, encoder: Encoder) -> dict[str, Any]:
-    """What the generation config must say, for targets that come from `encoder`."""
+    """Return the settings that the generation config needs for targets that come from `encoder`."""
     tokenizer = encoder.hf_tokenizer
     settings: dict[str, Any] = {}
     stops = _as_list(core.generation_config.eos_token_id)
@@ -61,7 +61,7 @@ def add_stop_tokens(core: Any, stop_ids: list[int]) -> None:
 
 # %% ../../nbs/learner/special_tokens.ipynb #4af7bada
 def own_pad_id(core: Any) -> int | None:
-    """The padding token in the model's config, unless that is none or a stand-in such as -1."""
+    """Return the padding token in the model's config, or None if it is missing or a placeholder such as -1."""
     pad_id = getattr(core.config.get_text_config(), "pad_token_id", None)
     return pad_id if isinstance(pad_id, int) and pad_id >= 0 else None
 
@@ -102,7 +102,7 @@ def _apply(settings: dict[str, Any], config: Any) -> dict[str, str]:
 
 
 def match_special_tokens(core: Any, encoders: list[Encoder]) -> None:
-    """Bring the model's configs in line with the encoder of the inputs, which is first, and of the targets."""
+    """Update the model's configs to match the tokenizers. The inputs' encoder comes first, and the targets' last."""
     settings = _padding_settings(core, encoders[0])
     replaced = {}
     if core.can_generate():

@@ -21,7 +21,7 @@ __all__ = ['BatchTokenizeTransform', 'TextBlock', 'Seq2SeqTextBlock']
 # %% ../../nbs/legacy/blocks.ipynb #17996151
 @dataclass
 class BatchTokenizeTransform:
-    """The settings of a text block, for notebooks that give them as `before_batch_tfm` or `batch_tokenize_tfm`."""
+    """Holds the settings of a `TextBlock`, for notebooks that pass `before_batch_tfm` or `batch_tokenize_tfm`."""
 
     hf_arch: str | None = None
     hf_config: Any = None
@@ -36,11 +36,15 @@ class BatchTokenizeTransform:
     text_gen_kwargs: dict[str, Any] | None = None  # The defaults of `blurr_generate`
 
     def adapt(self, block: HFTextBlock) -> None:
-        """Change the block that has these settings, as those for tags and for questions do."""
+        """Adjust the block that was given these settings. The subclasses for tags and for questions override this."""
 
 # %% ../../nbs/legacy/blocks.ipynb #8ac22cd4
 class TextBlock(HFTextBlock):
-    """`TextBlock(hf_arch, hf_config, hf_tokenizer, hf_model, ...)`, with the arguments of `BatchTokenizeTransform`."""
+    """Old blurr's text block for a `DataBlock`: `TextBlock(hf_arch, hf_config, hf_tokenizer, hf_model, ...)`.
+
+    It takes the arguments of `BatchTokenizeTransform`, or such an object as `batch_tokenize_tfm`. Raises `ValueError`
+    for any other argument, or if there is no tokenizer. New code should use `HFTextBlock`.
+    """
 
     def __init__(self, *args: Any, before_batch_tfm: Any = None, batch_tokenize_tfm: Any = None, **kwargs: Any) -> None:
         kwargs.pop("input_return_type", None)  # It chose how a batch was shown.
@@ -61,7 +65,10 @@ class TextBlock(HFTextBlock):
 
 # %% ../../nbs/legacy/blocks.ipynb #47b88103
 class Seq2SeqTextBlock(TextBlock):
-    """For `blocks=(Seq2SeqTextBlock(...), noop)`. Targets are padded with -100."""
+    """Old blurr's block for an encoder-decoder, used as `blocks=(Seq2SeqTextBlock(...), noop)`.
+
+    It tokenizes both the input and the target text. The targets are padded with -100.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

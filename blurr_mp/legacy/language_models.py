@@ -56,18 +56,18 @@ class CausalBlockDL(HFTextDL):
 
 
 class MaskedBlockDL(CausalBlockDL, MaskingDL):
-    """The same, with masks."""
+    """The loader of a `DataBlock` whose texts are masked for a masked language model."""
 
 # %% ../../nbs/legacy/language_models.ipynb #595a0db3
 class LMType(Enum):
-    """The kinds of language model."""
+    """The two kinds of language model: causal, such as GPT-2, and masked, such as BERT."""
 
     CAUSAL = 1
     MASKED = 2
 
 
 class BaseLMStrategy:
-    """What a language model learns from a text."""
+    """The base class of the strategies that say what a language model learns from a text."""
 
     lm_type: ClassVar[LMType]
     task_name: ClassVar[str]
@@ -75,11 +75,12 @@ class BaseLMStrategy:
 
     @classmethod
     def get_lm_type(cls) -> LMType:
+        """Return the kind of language model that this strategy is for."""
         return cls.lm_type
 
 
 class CausalLMStrategy(BaseLMStrategy):
-    """Predict each next token: the task "causal_lm"."""
+    """The strategy of predicting each next token. It stands for the task "causal_lm"."""
 
     lm_type = LMType.CAUSAL
     task_name = "causal_lm"
@@ -87,7 +88,7 @@ class CausalLMStrategy(BaseLMStrategy):
 
 
 class BertMLMStrategy(BaseLMStrategy):
-    """Predict 15% of the tokens, most of them hidden: the task "masked_lm"."""
+    """The strategy of predicting 15% of the tokens, most of them masked. It stands for the task "masked_lm"."""
 
     lm_type = LMType.MASKED
     task_name = "masked_lm"
@@ -105,16 +106,16 @@ def task_of(strategy: type[BaseLMStrategy]) -> type[Task]:
 
 # %% ../../nbs/legacy/language_models.ipynb #2731f959
 class CausalLMTextInput:
-    """For `input_return_type`, which has no effect."""
+    """A name that old notebooks pass as `input_return_type`. It has no effect."""
 
 
 class MLMTextInput:
-    """For `input_return_type`, which has no effect."""
+    """A name that old notebooks pass as `input_return_type`. It has no effect."""
 
 
 @dataclass
 class LMBatchTokenizeTransform:
-    """The settings of a language model's `TextBlock`, for `batch_tokenize_tfm` or `before_batch_tfm`."""
+    """Holds the settings of a language model's `TextBlock`. Pass it as `batch_tokenize_tfm` or `before_batch_tfm`."""
 
     hf_arch: str | None = None
     hf_config: Any = None
@@ -147,7 +148,7 @@ class LMAccuracy(TokenAccuracy):
 
 # %% ../../nbs/legacy/language_models.ipynb #c6c82f33
 class LMMetricsCallback(Callback):
-    """Adds the metric `lm_accuracy`: the share of target tokens that the model ranks first."""
+    """Adds the metric `lm_accuracy`: the fraction of target tokens that the model predicts correctly."""
 
     order = Recorder.order - 1  # The recorder must find it when it names the columns.
 
@@ -157,7 +158,10 @@ class LMMetricsCallback(Callback):
 
 # %% ../../nbs/legacy/language_models.ipynb #78628ef8
 def fill_mask(learn: Learner, inp: str, n_preds: int = 1) -> list[str]:
-    """`blurr_fill_mask`: the text with each mask's likeliest token, then with its second likeliest, and so on."""
+    """Fill the masks in `inp`, as `blurr_fill_mask` does, and return `n_preds` texts.
+
+    The first has each mask's likeliest token, the second its second likeliest, and so on.
+    """
     task = find_task(learn.dls)
     if not isinstance(task, MaskedLM):
         raise ValueError(

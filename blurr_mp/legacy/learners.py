@@ -50,7 +50,10 @@ def check_columns(df: pd.DataFrame, names: Iterable[str], remedy: str) -> None:
 
 # %% ../../nbs/legacy/learners.ipynb #99feb106
 class Blearner(Learner):
-    """A `Learner` with the callback, `hf_splitter` and the model's own loss. It starts frozen."""
+    """Old blurr's `Learner`, which comes with `BaseModelCallback`, `hf_splitter` and the model's own loss.
+
+    It starts frozen, so only the head trains until you call `unfreeze`. New code should use `hf_learner`.
+    """
 
     def __init__(self, dls: Any, hf_model: Any, base_model_cb: Any = BaseModelCallback, **kwargs: Any) -> None:
         defaults = {"loss_func": getattr(dls.train_ds, "loss_func", PreCalculatedLoss()), "splitter": hf_splitter}
@@ -60,14 +63,14 @@ class Blearner(Learner):
 
     @classmethod
     def from_dataframe(cls, df: pd.DataFrame, *args: Any, **kwargs: Any) -> Self:
-        """blurr 0.x's name for a subclass's `from_data`."""
+        """Make a learner as the subclass's `from_data` does, but with the prediction methods of blurr 0.x."""
         kwargs["learner_kwargs"] = {"base_model_cb": HF_BaseModelCallback} | (kwargs.get("learner_kwargs") or {})
         learn: Self = cls.from_data(df, *args, **kwargs)
         return learn
 
 # %% ../../nbs/legacy/learners.ipynb #d9337a9d
 class BlearnerForSequenceClassification(Blearner):
-    """A classifier."""
+    """A `Blearner` for classifying texts, or for regression on them. Make one with `from_data`."""
 
     @classmethod
     def from_data(
@@ -81,6 +84,7 @@ class BlearnerForSequenceClassification(Blearner):
         dl_kwargs: Keywords = None,
         learner_kwargs: Keywords = None,
     ) -> Self:
+        """Load the model, make the `DataLoaders` from `data`, and return a frozen learner."""
         df = as_frame(data)
         if isinstance(label_attr, str) and n_labels == 1:
             target_block = RegressionBlock
@@ -106,10 +110,11 @@ class BlearnerForSequenceClassification(Blearner):
 
 # %% ../../nbs/legacy/learners.ipynb #23606100
 class BlearnerForLM(Blearner):
-    """A causal or a masked language model."""
+    """A `Blearner` for a causal or a masked language model. Make one with `from_data`."""
 
     @classmethod
     def get_metrics_cb(cls) -> LMMetricsCallback:
+        """Return a callback that adds the metric `lm_accuracy`."""
         return LMMetricsCallback()
 
     @classmethod
@@ -123,6 +128,7 @@ class BlearnerForLM(Blearner):
         learner_kwargs: Keywords = None,
         lm_strategy_cls: type[BaseLMStrategy] = CausalLMStrategy,
     ) -> Self:
+        """Load the model, make the `DataLoaders` from the texts in `data`, and return a frozen learner."""
         if isinstance(text_attr, type):  # Old blurr's third argument was the strategy.
             lm_strategy_cls = text_attr
             text_attr = "text"
@@ -136,10 +142,11 @@ class BlearnerForLM(Blearner):
 
 # %% ../../nbs/legacy/learners.ipynb #33c1ebc3
 class BlearnerForSummarization(Blearner):
-    """An encoder-decoder. T5's inputs get the `prefix`."""
+    """A `Blearner` for summarizing with an encoder-decoder model. Make one with `from_data`."""
 
     @classmethod
     def get_metrics_cb(cls) -> Seq2SeqMetricsCallback:
+        """Return a callback that scores generated summaries with ROUGE."""
         variants = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
         rouge = {"compute_kwargs": {"rouge_types": variants, "use_stemmer": True}, "returns": variants}
         return Seq2SeqMetricsCallback({"rouge": rouge})
@@ -159,6 +166,7 @@ class BlearnerForSummarization(Blearner):
         learner_kwargs: Keywords = None,
         prefix: str = "summarize: ",
     ) -> Self:
+        """Load the model, make the `DataLoaders`, and return a frozen learner. T5's inputs begin with `prefix`."""
         df = as_frame(data)
         arch, _, tokenizer, model = get_hf_objects(pretrained_model_name_or_path, AutoModelForSeq2SeqLM)
         text_block = Seq2SeqTextBlock(
@@ -176,10 +184,11 @@ class BlearnerForSummarization(Blearner):
 
 # %% ../../nbs/legacy/learners.ipynb #77eadef8
 class BlearnerForTranslation(Blearner):
-    """An encoder-decoder that translates."""
+    """A `Blearner` for translating with an encoder-decoder model. Make one with `from_data`."""
 
     @classmethod
     def get_metrics_cb(cls) -> Seq2SeqMetricsCallback:
+        """Return a callback that scores generated translations with BLEU."""
         return Seq2SeqMetricsCallback({"sacrebleu": {"returns": "score"}})
 
     @classmethod
@@ -193,6 +202,7 @@ class BlearnerForTranslation(Blearner):
         trg_lang_attr: str = "trg_lang",
         **kwargs: Any,  # As for summarization
     ) -> Blearner:
+        """Return a frozen learner that translates the column `src_lang_attr` into the column `trg_lang_attr`."""
         prefix = f"translate {src_lang_name} to {trg_lang_name}: "
         name = pretrained_model_name_or_path
         return BlearnerForSummarization.from_data(data, name, src_lang_attr, trg_lang_attr, prefix=prefix, **kwargs)

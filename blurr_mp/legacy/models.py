@@ -54,24 +54,30 @@ def _old_form(model: Any, placement: Any) -> dict[int | str, list[int]]:
 
 
 class Parallelizable:
-    """The methods and attributes of transformers 4. On a base they stand for the whole model, head included."""
+    """Gives a model `parallelize` and the related methods and attributes that transformers 4 had.
+
+    On a base model, such as `hf_model.transformer`, they act on the whole model, head included.
+    """
 
     def parallelize(self, device_map: DeviceMap | None = None) -> None:
+        """Split the model over the devices in `device_map`, or by default over all of them."""
         model = parallelize(_whole(self), "auto" if device_map is None else device_map)
         by_block = isinstance(device_map, Mapping) and isinstance(next(iter(device_map.values())), list | tuple | range)
         meant = _old_form(model, current_placement(model, read_structure(model)))
         update_state(model, old_style_map=(meant, copy.deepcopy(device_map) if by_block else None))
 
     def deparallelize(self) -> None:
+        """Move the model back to the CPU."""
         update_state(deparallelize(_whole(self)), old_style_map=None)
 
     @property
     def model_parallel(self) -> bool:
+        """Whether the model is split over devices."""
         return _placement(_whole(self)) is not None
 
     @property
     def device_map(self) -> Any:
-        """`{GPU index: [blocks]}`, or the block map as it was given, for as long as it holds. None if not split."""
+        """The current `{GPU index: [blocks]}`, in the form in which it was given. None if the model is not split."""
         if (placement := _placement(model := _whole(self))) is None:
             return None
         current = _old_form(model, placement)
@@ -80,10 +86,12 @@ class Parallelizable:
 
     @property
     def first_device(self) -> str:
+        """The name of the first device of the split model, or "cpu" if it is not split."""
         return str(placement.devices[0]) if (placement := _placement(_whole(self))) else "cpu"
 
     @property
     def last_device(self) -> str:
+        """The name of the last device of the split model, or "cpu" if it is not split."""
         return str(placement.devices[-1]) if (placement := _placement(_whole(self))) else "cpu"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -101,7 +109,7 @@ def _subclass(cls: Any) -> Any:
 
 
 def blank_model(cls: Any) -> Any:
-    """Pickled models refer to this function by its name."""
+    """Make an empty model to unpickle into. Pickled models refer to this function by its name."""
     return object.__new__(_subclass(cls))
 
 
@@ -139,7 +147,11 @@ def get_hf_objects(
     *,
     task: HF_TASKS_AUTO | None = None,  # In place of `model_cls`
 ) -> tuple[str, Any, Any, Any]:
-    """The architecture's name, the config, the tokenizer and a model that answers to `parallelize`."""
+    """Load a model as old blurr did, and return the architecture's name, the config, the tokenizer and the model.
+
+    The model has the methods `parallelize` and `deparallelize`, which transformers has removed. Raises `ValueError` if
+    neither the arguments nor the model's config say which class to load.
+    """
     name, cached = pretrained_model_name_or_path, {} if cache_dir is None else {"cache_dir": cache_dir}
     config_kwargs, tokenizer_kwargs, model_kwargs = (
         cached | (given or {}) for given in (config_kwargs, tokenizer_kwargs, model_kwargs)

@@ -36,7 +36,10 @@ class _Preprocessor:
         raise NotImplementedError
 
     def process_df(self, training_df: pd.DataFrame, validation_df: pd.DataFrame | None = None) -> pd.DataFrame:
-        """One table of both. Without an `id_attr`, the column `_id` tells which rows came from the same one."""
+        """Preprocess the training rows and any validation rows, and return them as one DataFrame.
+
+        A row may become several. Without an `id_attr`, the column `_id` tells which came from the same row.
+        """
         parts = [training_df] if validation_df is None else [training_df, validation_df]
         if validation_df is not None and self.is_valid_attr:
             parts = [part.assign(**{self.is_valid_attr: bool(number)}) for number, part in enumerate(parts)]
@@ -46,6 +49,7 @@ class _Preprocessor:
         return pd.DataFrame(row | chunk for row in df.to_dict("records") for chunk in self._chunks(row))
 
     def process_hf_dataset(self, training_ds: Dataset, validation_ds: Dataset | None = None) -> Dataset:
+        """Do what `process_df` does, for Hugging Face `Dataset`s."""
         frames = (pd.DataFrame(part.to_list()) for part in (training_ds, validation_ds) if part is not None)
         return Dataset.from_pandas(self.process_df(*frames))
 
@@ -70,7 +74,10 @@ def old_positions(hf_tokenizer: Any, question: str, context: str, start: int, en
 
 # %% ../../nbs/legacy/preprocessors.ipynb #a6be8c75
 def pre_process_squad(row: Any, hf_arch: str, hf_tokenizer: Any) -> Any:
-    """blurr 0.x: `row`, with its `tokenized_input`, that one's length, and `tok_answer_start` and `tok_answer_end`."""
+    """Find the answer's tokens in a row of SQuAD, as blurr 0.x did, and return the row.
+
+    It gains `tokenized_input`, `tokenized_input_len`, `tok_answer_start` and `tok_answer_end`.
+    """
     question, context, text = row["question"], row["context"], as_text(row["answer_text"])
     place = find_answer(Answer(text), context) if text.strip() else None
     ids = hf_tokenizer.encode(*in_old_order(hf_tokenizer, question, context), verbose=False)
@@ -83,7 +90,11 @@ def pre_process_squad(row: Any, hf_arch: str, hf_tokenizer: Any) -> Any:
 
 @dataclass
 class QAPreprocessor(_Preprocessor):
-    """blurr 1.x: a row for each window, with `proc_question`, `proc_context` and the answer's tokens in those."""
+    """Prepares a table of questions for training, as in blurr 1.x. Call `process_df` or `process_hf_dataset`.
+
+    A long context is divided into windows. Each window gets a row, with `proc_question`, `proc_context` and the
+    positions of the answer's tokens in those.
+    """
 
     hf_tokenizer: Any
     batch_size: int = 1000  # No effect
@@ -121,7 +132,11 @@ class QAPreprocessor(_Preprocessor):
 # %% ../../nbs/legacy/preprocessors.ipynb #c1d3ac7a
 @dataclass
 class TokenClassPreprocessor(_Preprocessor):
-    """blurr 1.x: `proc_tokens` and `proc_labels` are what fits in a row. `chunk_examples` adds rows for the rest."""
+    """Prepares a table of tagged words for training, as in blurr 1.x. Call `process_df` or `process_hf_dataset`.
+
+    The new columns `proc_tokens` and `proc_labels` hold as many words as fit in a row. With `chunk_examples`, the
+    remaining words get rows of their own.
+    """
 
     hf_tokenizer: Any
     chunk_examples: bool = False

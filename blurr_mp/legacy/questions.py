@@ -52,7 +52,10 @@ def _as_items(items: Any) -> list[Any]:
 
 
 def predict_answers(learn: Learner, question_contexts: Any, slow_word_ids_func: object = None) -> list[Record]:
-    """blurr 1.x's `blurr_predict_answers`. `start` and `end` count characters, and no answer is None."""
+    """Answer questions as `blurr_predict_answers` did in blurr 1.x, and return a dict for each.
+
+    Its `start` and `end` count characters. Its `answer` is None if the context holds none.
+    """
     with learn.no_bar():
         found = [learn.predict(item) for item in _as_items(question_contexts)]
     return [
@@ -62,7 +65,10 @@ def predict_answers(learn: Learner, question_contexts: Any, slow_word_ids_func: 
 
 
 def predict_positions(learn: Learner, items: Any) -> list[tuple[tuple[str, ...], L, L]]:
-    """blurr 0.x's `blurr_predict`: the answer's start and end in the tokenized pair, and the answer's probability."""
+    """Answer questions as `blurr_predict` did in blurr 0.x.
+
+    Each result has the answer's start and end in the tokenized pair, and the answer's probability.
+    """
     results = []
     for item in _as_items(items):
         with learn.no_bar():
@@ -101,7 +107,7 @@ def _as_row(hf_tokenizer: Any, item: Sequence[Any]) -> tuple[str, str, list[Reco
 # %% ../../nbs/legacy/questions.ipynb #628beb5a
 @dataclass
 class QABatchTokenizeTransform(TaskTransform):
-    """Makes a text block one for questions with their contexts."""
+    """Holds the settings of a `TextBlock` for questions with their contexts. Pass it as `batch_tokenize_tfm`."""
 
     def make_task(self, items: Datasets) -> Task:
         if len(items.tls) != 3:
@@ -124,7 +130,7 @@ class QABatchTokenizeTransform(TaskTransform):
 
 
 class QATextInput(TokenIds):
-    """For `input_return_type`, where it has no effect."""
+    """A name that old notebooks pass as `input_return_type`. It has no effect."""
 
 
 HF_QABeforeBatchTransform = QABatchTokenizeTransform
@@ -137,7 +143,11 @@ PreCalculatedQALoss = SpanLoss
 
 
 class MultiTargetLoss(SpanLoss):
-    """A loss for the start and one for the end, each made from its class and keywords."""
+    """The weighted sum of two losses, one for an answer's start and one for its end.
+
+    Each loss is made from its entry in `loss_classes` and in `loss_classes_kwargs`. Raises `ValueError` unless there
+    are exactly two.
+    """
 
     def __init__(
         self,
@@ -170,7 +180,7 @@ def compute_qa_metrics(
     id_attr: str = "id",
     n_best: int = 20,
 ) -> dict[str, float]:
-    """SQuAD's `exact_match` and `f1` for each question's best answer in all of its chunks."""
+    """Return SQuAD's `exact_match` and `f1`, from 0 to 100, for the best answer to each question in any window."""
     given = {row[id_attr]: row["answers"] for row in dataset if id_attr in row and "answers" in row}
     chunks: dict[object, list[Record]] = defaultdict(list)
     for result in results:
@@ -192,9 +202,10 @@ def compute_qa_metrics(
 
 # %% ../../nbs/legacy/questions.ipynb #b5bbd789
 class QAMetricsCallback(ScoringCallback):
-    """A column for each of `qa_metrics`, from `compute_metrics_func(results, validation_ds, hf_tokenizer, tok_kwargs)`.
+    """Scores the answers to the validation questions, in a column of the log for each of `qa_metrics`.
 
-    A result is a dict for one window, with its `id`, `input_ids`, `start_logits` and `end_logits` among others.
+    The scores come from `compute_metrics_func(results, validation_ds, hf_tokenizer, tok_kwargs)`. A result is a dict
+    for one window, with its `id`, `input_ids`, `start_logits` and `end_logits` among others.
     """
 
     def __init__(
@@ -253,7 +264,7 @@ def _loaders(df: pd.DataFrame, transform: TaskTransform, getters: list[Any], spl
 
 # %% ../../nbs/legacy/questions.ipynb #67c49313
 class BlearnerForQuestionAnswering(Blearner):
-    """A model that finds answers, for rows that a preprocessor has made."""
+    """A `Blearner` that finds the answer to a question in a context. Make one with `from_data`."""
 
     @classmethod
     def from_data(
@@ -270,6 +281,7 @@ class BlearnerForQuestionAnswering(Blearner):
         dl_kwargs: Keywords = None,
         learner_kwargs: Keywords = None,
     ) -> Self:
+        """Load the model, and return a frozen learner for rows that `QAPreprocessor` has prepared."""
         arch, config, tokenizer, model = get_hf_objects(pretrained_model_name_or_path, AutoModelForQuestionAnswering)
         transform = QABatchTokenizeTransform(arch, config, tokenizer, model, max_length=max_seq_len)
         df = as_frame(data)
@@ -296,7 +308,7 @@ class BlearnerForQuestionAnswering(Blearner):
         dl_kwargs: Keywords = None,
         learner_kwargs: Keywords = None,
     ) -> Self:
-        """blurr 0.x's form of `from_data`."""
+        """Make a learner as blurr 0.x did, from rows that `pre_process_squad` or `preprocess_func` has prepared."""
         arch, config, tokenizer, model = get_hf_objects(pretrained_model_name_or_path, AutoModelForQuestionAnswering)
         transform = QABatchTokenizeTransform(arch, config, tokenizer, model, max_length=max_seq_len)
         if preprocess_func is not None:

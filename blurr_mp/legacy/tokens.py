@@ -51,7 +51,11 @@ __all__ = ['TokenTensorCategory', 'HF_TokenCategoryBlock', 'HF_TokenClassInput',
 # %% ../../nbs/legacy/tokens.ipynb #081ae162
 @dataclass
 class BaseLabelingStrategy:
-    """A subclass defines `later_label`, or else all of `align_labels_with_tokens`."""
+    """The base class of the strategies that label the tokens of a word which the tokenizer splits into several.
+
+    The first token gets the word's tag. A subclass defines `later_label` for the others, or else overrides
+    `align_labels_with_tokens`.
+    """
 
     hf_tokenizer: Any
     label_names: Sequence[str]
@@ -59,10 +63,11 @@ class BaseLabelingStrategy:
     ignore_token_id: int = IGNORED
 
     def later_label(self, label: int) -> int:
+        """Return the label of a word's tokens after the first, given the word's own `label`."""
         raise NotImplementedError
 
     def align_labels_with_tokens(self, word_ids: Sequence[int | None], word_labels: Sequence[int]) -> list[int]:
-        """A label for each token, given the word that it belongs to."""
+        """Return a label for each token, given the index of the word that each token belongs to."""
         labels = []
         for before, word in zip([None, *word_ids], word_ids, strict=False):
             if word is None:
@@ -73,21 +78,21 @@ class BaseLabelingStrategy:
 
 
 class OnlyFirstTokenLabelingStrategy(BaseLabelingStrategy):
-    """The other tokens have no target."""
+    """Labels only the first token of each word. The word's other tokens are left out of the loss."""
 
     def later_label(self, label: int) -> int:
         return IGNORED
 
 
 class SameLabelLabelingStrategy(BaseLabelingStrategy):
-    """The other tokens repeat the word's tag."""
+    """Labels every token of a word with that word's tag."""
 
     def later_label(self, label: int) -> int:
         return label
 
 
 class BILabelingStrategy(BaseLabelingStrategy):
-    """The other tokens get the entity's `I-` tag if there is one, and else that of no entity."""
+    """Labels a word's later tokens with the entity's `I-` tag if there is one, and else with `non_entity_label`."""
 
     def later_label(self, label: int) -> int:
         inside = f"I-{self.label_names[label][2:]}"
@@ -126,7 +131,7 @@ def predict_entities(
     non_entity_label: str = "O",
     slow_word_ids_func: object = None,  # Not needed
 ) -> list[list[dict[str, Any]]]:
-    """blurr 1.x's `blurr_predict_tokens`: the entities of each text."""
+    """Return the entities of each text, as `blurr_predict_tokens` did in blurr 1.x."""
     if aggregation_strategy not in _AGGREGATIONS:
         raise ValueError(f"Got {aggregation_strategy=}; it must be one of {listing(_AGGREGATIONS)}.")
     texts = [items] if isinstance(items, str) else items
@@ -135,12 +140,15 @@ def predict_entities(
 
 
 def refuse_row_prediction(learn: Learner, *args: object, **kwargs: object) -> NoReturn:
-    """A tagger's `blurr_predict`."""
+    """Take the place of `blurr_predict` on a model that tags words, and say which method to use instead."""
     raise ValueError("blurr_predict gives a class for each text, and this model tags words. Use blurr_predict_tokens.")
 
 
 def predict_word_tags(learn: Learner, items: Any) -> list[tuple[list[str], L, Tensor, Tensor]]:
-    """blurr 0.x's: for each list of words, the words, their tags, those tags' ids and all probabilities."""
+    """Tag lists of words as `blurr_predict_tokens` did in blurr 0.x.
+
+    Each result has the words, their tags, the ids of those tags and all probabilities.
+    """
     if isinstance(items, str):
         items = items.split()
     results = []
@@ -184,13 +192,16 @@ def TokenCategoryBlock(
     ignore_token: str | None = None,  # No effect
     ignore_token_id: int | None = IGNORED,
 ) -> TransformBlock:
-    """A tag for each word, beside a text block that has a `TokenClassBatchTokenizeTransform`."""
+    """Return the target block of a `DataBlock` that has a tag for each word.
+
+    Use it beside a `TextBlock` that has a `TokenClassBatchTokenizeTransform`.
+    """
     check_ignored_id(IGNORED if ignore_token_id is None else ignore_token_id)
     return TransformBlock(type_tfms=TokenCategorize(vocab))
 
 
 class TokenClassTextInput(TokenIds):
-    """For `input_return_type`, where it has no effect."""
+    """A name that old notebooks pass as `input_return_type`. It has no effect."""
 
 
 TokenTensorCategory = TokenIds
@@ -225,7 +236,7 @@ def _categorize_of(items: Datasets) -> TokenCategorize:
 # %% ../../nbs/legacy/tokens.ipynb #9056bf3b
 @dataclass
 class TokenClassBatchTokenizeTransform(TaskTransform):
-    """Makes a text block one for lists of words."""
+    """Holds the settings of a `TextBlock` for lists of words that are to be tagged. Pass it as `batch_tokenize_tfm`."""
 
     labeling_strategy_cls: type[BaseLabelingStrategy] = OnlyFirstTokenLabelingStrategy
     target_label_names: Sequence[str] | None = None  # No effect: the `TokenCategoryBlock` has them.
@@ -252,7 +263,7 @@ class TokenClassBatchTokenizeTransform(TaskTransform):
 
 
 class HF_TokenClassBeforeBatchTransform(TokenClassBatchTokenizeTransform):
-    """The same, with the `blurr_predict_tokens` of blurr 0.x."""
+    """A `TokenClassBatchTokenizeTransform` whose `blurr_predict_tokens` gives the results of blurr 0.x."""
 
     def old_methods(self) -> OldMethods:
         return super().old_methods() | {"blurr_predict_tokens": predict_word_tags}
@@ -274,7 +285,11 @@ def _report(right: Counter[str], predicted: Counter[str], true: Counter[str]) ->
 
 # %% ../../nbs/legacy/tokens.ipynb #c2ef6ba1
 class TokenClassMetricsCallback(ScoringCallback):
-    """A column for each of `tok_metrics`. `learn.token_classification_report` has the scores of each label."""
+    """Scores the predicted tags during validation, in a column of the log for each of `tok_metrics`.
+
+    Accuracy counts tokens; precision, recall and F1 count whole entities. `learn.token_classification_report` has the
+    scores of each label.
+    """
 
     def __init__(self, tok_metrics: Sequence[str] = ("accuracy", "precision", "recall", "f1")) -> None:
         if unknown := set(tok_metrics) - {"accuracy", "precision", "recall", "f1"}:
@@ -307,10 +322,11 @@ class TokenClassMetricsCallback(ScoringCallback):
 
 # %% ../../nbs/legacy/tokens.ipynb #86c5b4aa
 class BlearnerForTokenClassification(Blearner):
-    """A tagger."""
+    """A `Blearner` that tags each word, as in named entity recognition. Make one with `from_data`."""
 
     @classmethod
     def get_metrics_cb(cls) -> TokenClassMetricsCallback:
+        """Return a callback that adds accuracy, precision, recall and F1 to the log."""
         return TokenClassMetricsCallback()
 
     @classmethod
@@ -327,6 +343,7 @@ class BlearnerForTokenClassification(Blearner):
         *,
         transform: type[TaskTransform] = TokenClassBatchTokenizeTransform,
     ) -> Self:
+        """Load the model, make the `DataLoaders` from the words and tags in `data`, and return a frozen learner."""
         df = as_frame(data)
         check_columns(df, [tokens_attr, token_labels_attr], "Name yours with tokens_attr and token_labels_attr.")
         if labels is None:
@@ -344,7 +361,7 @@ class BlearnerForTokenClassification(Blearner):
 
     @classmethod
     def from_dataframe(cls, df: pd.DataFrame, *args: Any, **kwargs: Any) -> Self:
-        """blurr 0.x's name for `from_data`."""
+        """Make a learner as `from_data` does, but with the prediction methods of blurr 0.x."""
         kwargs["learner_kwargs"] = {"base_model_cb": HF_BaseModelCallback} | (kwargs.get("learner_kwargs") or {})
         return cls.from_data(df, *args, transform=HF_TokenClassBeforeBatchTransform, **kwargs)
 

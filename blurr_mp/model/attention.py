@@ -18,7 +18,7 @@ __all__ = []
 
 # %% ../../nbs/model/attention.ipynb #24995ca9
 class AttentionCall(NamedTuple):
-    """What decides a call's kernel, whatever its rows and their length."""
+    """The properties of an attention call that decide its kernel, apart from its rows and their length."""
 
     dtype: torch.dtype
     head_size: int

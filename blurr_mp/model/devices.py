@@ -66,7 +66,7 @@ def visible_devices() -> list[torch.device]:
 
 # %% ../../nbs/model/devices.ipynb #4479e3bc
 def _named_device(value: object, visible: list[torch.device]) -> torch.device | None:
-    """The device that `value` names, in its one spelling. An index counts the `visible` accelerators."""
+    """Return the device that `value` names, in its standard spelling. An index counts the `visible` accelerators."""
     if isinstance(value, int) and not isinstance(value, bool):
         is_accelerator = visible != [CPU] and 0 <= value < len(visible)
         return visible[value] if is_accelerator else None
@@ -120,7 +120,7 @@ def _links(devices: list[torch.device]) -> list[tuple[torch.device, torch.device
 
 
 def fresh_pattern(n_bytes: int) -> torch.Tensor:
-    """Bytes that no memory holds yet. They come from the system, so no seed repeats them and none is used up."""
+    """Return random bytes from the system. No seed repeats them, so stale memory cannot hold them by chance."""
     return torch.frombuffer(bytearray(os.urandom(n_bytes)), dtype=torch.uint8)
 
 

@@ -66,7 +66,7 @@ def skeleton(
     blocks: Mapping[str, bool],  # For each block's name, whether it really runs
     latest: list[Any],  # Receives the last real block's output; clear it to let go of that
 ) -> Any:
-    """A copy of `core` without data, hooks, skipped layers or checkpointing."""
+    """Return a copy of `core` without data, hooks, skipped layers or checkpointing."""
     repeated = [core.get_submodule(name) for name, runs in blocks.items() if not runs]
     bare = _blank_copy(core, {block: _Repeat(block, latest) for block in repeated})
 
@@ -88,12 +88,12 @@ def skeleton(
 
 
 def twin(core: nn.Module) -> Any:
-    """A skeleton with every block, whose types and trainable parameters can be changed freely."""
+    """Return a copy of `core` without data that has every block. Its types and trainable weights can be changed."""
     return skeleton(core, {}, [])
 
 
 def blank_inputs(core: PreTrainedModel, rows: int, length: int, target_length: int) -> dict[str, Tensor]:
-    """Full rows of tokens, on the CPU."""
+    """Return dummy inputs without padding, on the CPU."""
     inputs = {name: torch.ones(rows, length, dtype=torch.long) for name in ("input_ids", "attention_mask")}
     if is_seq2seq(core):
         inputs["decoder_input_ids"] = torch.ones(rows, target_length, dtype=torch.long)
@@ -105,7 +105,7 @@ _CAST_UP = {"layer_norm", "rms_norm", "softmax", "log_softmax", "pow", "__pow__"
 
 
 def _like_fused_rms_norm(inputs: Tensor, shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
-    """`meta` composes an RMS norm of many operations. An accelerator has one kernel each way, like a layer norm's."""
+    """Allocate on `meta` what an accelerator's RMS norm does: one kernel each way, like a layer norm's."""
     if weight is not None and weight.dtype != inputs.dtype:  # That kernel takes only one type.
         return F.rms_norm(inputs, shape, weight, eps)
     return torch.native_layer_norm(inputs, shape, weight, None, eps or 0.0)[0]

@@ -54,7 +54,7 @@ def has_adapter_files(name: str | Path, model_kwargs: Mapping[str, Any]) -> bool
 
 # %% ../../nbs/model/hub.ipynb #c7db1630
 class ModelNotFound(ValueError):
-    """The name is no folder, and the Hub shows no such model."""
+    """Raised for a name that is neither a folder nor a model that the Hub shows."""
 
 
 def _is_gated(error: BaseException | None) -> bool:

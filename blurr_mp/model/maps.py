@@ -25,7 +25,7 @@ DeviceMap = str | Sequence[DeviceLike] | Mapping[Any, Any]
 
 @dataclass(frozen=True)
 class Placement:
-    """Where each unit of a model is."""
+    """Says which device each unit of a model is on, and which blocks are offloaded."""
 
     devices: tuple[torch.device, ...]  # In the order of the stages
     stages: dict[str, int]  # For each unit's name, an index into `devices`

@@ -40,14 +40,14 @@ pipeline_transfer: ContextVar[Transfer | None] = ContextVar("pipeline_transfer",
 
 
 def device_of(module: nn.Module) -> torch.device:
-    """Where a unit computes."""
+    """Return the device on which a unit computes."""
     if window_of(module) is not None:
         return computing_device(module)
     return next(chain(module.parameters(), module.buffers())).device
 
 
 def follow_weights(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    """The forward pre-hook of every unit. Exported learners refer to it by this name."""
+    """Move a unit's arguments to its device. Exported learners refer to this forward pre-hook by its name."""
     transfer = pipeline_transfer.get()
     if transfer is not None and (transferred := transfer(module, (args, kwargs))):
         return transferred
@@ -56,7 +56,10 @@ def follow_weights(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
 
 # %% ../../nbs/model/placing.ipynb #771a56dd
 def receive_batch(core: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-    """The model's own pre-hook: inputs go to the embedding and labels to the head. Exported by this name too."""
+    """Send the inputs to the embedding's device and the labels to the head's.
+
+    This is the model's own forward pre-hook. Exported learners refer to it by its name.
+    """
     if pipeline_transfer.get() is not None:
         return None
     state = state_of(core)
@@ -74,7 +77,7 @@ _device_switch: ContextVar[ExitStack | None] = ContextVar("device_switch", defau
 
 
 def enter_device(module: nn.Module, args: object) -> None:
-    """A forward pre-hook of every unit on an accelerator. Exported learners refer to it by this name."""
+    """Make a unit's accelerator the current device. Exported learners refer to this forward pre-hook by its name."""
     device = device_of(module)
     if device.type not in ("cpu", "meta"):
         switch = _device_switch.get() or ExitStack()
@@ -83,7 +86,7 @@ def enter_device(module: nn.Module, args: object) -> None:
 
 
 def leave_device(*_: object) -> None:
-    """Its forward hook, which runs after an error too. Exported by this name as well."""
+    """Restore the current device, after an error too. Exported learners refer to this forward hook by its name."""
     if (switch := _device_switch.get()) is not None:
         _device_switch.set(None)
         switch.close()
@@ -133,7 +136,7 @@ class _Loads:
         self.to_quantize = 2 * max((source.values.nbytes for source in sources), default=0)  # One weight, for a moment
 
     def needed(self, device: torch.device, waiting: Container[int]) -> int:
-        """With room for one of the blocks that wait, or for quantizing a weight."""
+        """Return the bytes that `device` needs, with room to fetch one offloaded block or to quantize a weight."""
         away = [sum(map(self.sizes.__getitem__, self.can_wait[at])) for at in self.blocks[device] if at in waiting]
         total = sum(size for tensor, size in self.sizes.items() if self.devices[tensor] == device)
         return total - sum(away) + max([*away, self.to_quantize])
@@ -162,7 +165,7 @@ _SHARE_FOR_WEIGHTS = 0.75
 
 
 def with_waiting(core: nn.Module, structure: Structure, placement: Placement, dtype: torch.dtype | None) -> Placement:
-    """`placement`, with blocks waiting on the host for each device that could not hold its weights otherwise."""
+    """Return `placement` with blocks offloaded from each device that could not hold its weights otherwise."""
     loads, waiting = _Loads(core, structure, placement, dtype), set(placement.waiting)
     for device, room in loads.rooms.items():
         if loads.needed(device, waiting) <= room:
@@ -175,7 +178,7 @@ def with_waiting(core: nn.Module, structure: Structure, placement: Placement, dt
 
 # %% ../../nbs/model/placing.ipynb #088c6191
 def _move(loads: _Loads, waiting: Iterable[int], dtype: torch.dtype | None) -> None:
-    """Weights that are to wait leave their devices before any other comes."""
+    """Move the weights. Those that are to be offloaded leave their devices before any other arrives."""
     away = [weight for block in waiting for weight in loads.can_wait[block]]
     for weight in sorted(away, key=lambda weight: weight.is_cpu):
         if source_of(weight) is not None:  # The device quantizes it, as it does the weights that stay.

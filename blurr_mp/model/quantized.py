@@ -98,7 +98,7 @@ def quantize_later(
     dtype: torch.dtype,  # That the weights would have if they were not quantized
     untrained: Collection[str] = (),  # The parameters that the file lacks
 ) -> None:
-    """Make `core` a quantized model, in place. No weight is read."""
+    """Give `core` quantized layers, in place. No weight is read until it moves to its device."""
     require_bitsandbytes()
     quantizer: Any = AutoHfQuantizer.from_config(copy.deepcopy(config), pre_quantized=False)
     quantizer.validate_environment(device_map=None)

@@ -63,7 +63,7 @@ _STEPS: dict[str, Callable[..., Any]] = {
 
 
 def steps_of(operation: Callable[..., Any]) -> Callable[..., Any] | None:
-    """What stands for one of bitsandbytes' operations in a dry run. None for any other function."""
+    """Return what stands for one of bitsandbytes' operations in a dry run, or None for any other function."""
     is_theirs = str(getattr(operation, "__module__", "")).endswith(".bitsandbytes")
     return _STEPS.get(str(operation)) if is_theirs else None
 

@@ -81,7 +81,7 @@ def is_adapter_layer(module: nn.Module) -> bool:
 
 
 def check_adapters(core: nn.Module) -> None:
-    """Refuse to train a quantized model in a way that cannot be meant."""
+    """Refuse to train a quantized model that has no adapters, or whose quantized weights require a gradient."""
     layers = bnb_layers(core)
     if thawed := [name for name, layer in layers.items() if layer.weight.requires_grad]:
         raise ValueError(
@@ -102,7 +102,7 @@ def layers_with_outliers(core: nn.Module) -> dict[str, Any]:
 
 
 def why_tokens_are_coupled(core: nn.Module) -> str | None:
-    """Completes "because ...", with the remedy. None if no layer looks for outliers."""
+    """Say why an int8 model's batch cannot be split, in words that follow "because". Return None if it can be."""
     if not layers_with_outliers(core):
         return None
     return (
@@ -120,7 +120,7 @@ def computes_in_few_bits(core: nn.Module) -> bool:
 
 
 def notes_on_quantization(core: nn.Module) -> list[str]:
-    """For a plan. bitsandbytes takes only linear layers, and most mixtures stack their experts in one tensor."""
+    """Return a plan's note on experts that stay unquantized: bitsandbytes skips those stacked in one tensor."""
     stacked = [param for name, param in core.named_parameters() if "expert" in name and param.dim() == 3]
     if not (stacked and bnb_layers(core)):
         return []

@@ -95,7 +95,7 @@ def packs(style: str) -> int:
 
 
 def tensor_sizes(core: PreTrainedModel, structure: Structure) -> list[int]:
-    """Every `tp` that gives each rank whole heads and equally many columns."""
+    """Return every `tp` that gives each rank whole heads and equally many columns."""
     styles, config = layer_styles(core, structure), core.config.get_text_config()
     n_heads = config.num_attention_heads
     counts = {n_heads, getattr(config, "num_key_value_heads", None) or n_heads}
@@ -125,7 +125,7 @@ class Slice:
         return own.flatten(self.dim, within_pack).clone(memory_format=torch.contiguous_format)
 
     def reorder(self, joined: Tensor, ranks: int) -> Tensor:
-        """The whole, from every rank's slice side by side."""
+        """Return the whole tensor, given every rank's slice side by side."""
         if self.packs == 1:
             return joined
         by_rank: Tensor = joined.unflatten(self.dim, (ranks, self.packs, -1))

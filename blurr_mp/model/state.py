@@ -20,7 +20,7 @@ __all__ = []
 # %% ../../nbs/model/state.ipynb #dc808c53
 @dataclass(frozen=True)
 class ModelState:
-    """Exported learners name this class, so a new field needs a default."""
+    """What the library remembers about a model. Exported learners name this class, so a new field needs a default."""
 
     # In one process
     devices: tuple[str, ...] = ()  # In the order of the stages; empty if the model is not placed

@@ -57,12 +57,12 @@ def _other_units(module: nn.Module, stacks: Stacks, prefix: str = "") -> Iterato
 
 # %% ../../nbs/model/structure.ipynb #f45f775c
 def _signature(module: nn.Module) -> Hashable:
-    """Equal for modules that do the same work."""
+    """Return a value that is equal for modules that do the same work."""
     return tuple((name, t.shape, t.dtype, t.requires_grad) for name, t in named_tensors(module))
 
 
 def _representatives(stacks: Stacks) -> dict[str, str]:
-    """For each block, the first of its kind."""
+    """Map each block's name to that of the first block of the same kind."""
     first_of_kind: dict[tuple[object, ...], str] = {}
     found = {}
     for stack, layers in stacks.items():
@@ -117,7 +117,10 @@ class _Watched(NamedTuple):
 
 
 def _reads_side_input(arguments: Arguments, earlier_output: object) -> bool:
-    """Every weight requires a gradient here, so an argument that does comes from one. The first is the hidden state."""
+    """Whether a block reads anything trainable besides the hidden state, which is its first argument.
+
+    Every weight requires a gradient here, so an argument that requires one was computed from a weight.
+    """
     args, kwargs = arguments
     handed_on = {id(tensor) for tensor in tensors_in(earlier_output)}
     is_computed = any(tensor.requires_grad and id(tensor) not in handed_on for tensor in tensors_in(arguments)[1:])
@@ -213,7 +216,7 @@ def _number_units(calls: list[_Call], stack_names: list[str], stand_ins: dict[st
 
 # %% ../../nbs/model/structure.ipynb #4c85ce69
 class _Unreadable(Exception):
-    """Its message gives the cause, and then the remedy."""
+    """Raised when a model's structure cannot be read. The message gives the cause, and then the remedy."""
 
 
 _ONE_DEVICE = "Train it on one device, without the callback."
@@ -268,7 +271,7 @@ def _check_span_head(core: PreTrainedModel) -> None:
 
 
 def fingerprint(core: PreTrainedModel) -> tuple[object, ...]:
-    """Equal for models whose dry runs are equal."""
+    """Return a value that is equal for models whose dry runs are equal."""
     first_names: dict[Tensor, str] = {}
     ties = tuple(first_names.setdefault(tensor, name) for name, tensor in named_tensors(core))
     modules = tuple((type(module), getattr(module, "p", None), *layer_settings(module)) for module in core.modules())
@@ -276,7 +279,7 @@ def fingerprint(core: PreTrainedModel) -> tuple[object, ...]:
 
 
 def read_structure(model: nn.Module) -> Structure:
-    """The structure of a bare, wrapped or PEFT model. One that cannot be read is refused by name."""
+    """Return the structure of a bare, wrapped or PEFT model. Raises `ValueError` if it cannot be read."""
     core = core_of(model)
     note_layers(core)
     if (structure := state_of(core).full_structure) is not None:

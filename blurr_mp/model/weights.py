@@ -28,7 +28,7 @@ __all__ = []
 
 # %% ../../nbs/model/weights.ipynb #de21a30d
 def allocated(n_bytes: int) -> int:
-    """Accelerators hand out memory in blocks of 512 bytes."""
+    """Round `n_bytes` up to a multiple of 512, as an accelerator's allocator does."""
     return ceil(n_bytes / 512) * 512
 
 
@@ -59,7 +59,7 @@ def value_count(tensor: Tensor) -> int:
 
 
 def gradient_bytes(tensor: Tensor) -> int:
-    """The memory that its gradient takes. An optimizer's state is counted in multiples of this."""
+    """Return the bytes of a weight's gradient. An optimizer's state is counted in multiples of this."""
     return tensor.nbytes if tensor.requires_grad else 0
 
 # %% ../../nbs/model/weights.ipynb #4df8769b

@@ -139,12 +139,12 @@ class FusedTokenLoss:
         return None if self.head.fused is None else _CastHead(self.head.fused, self.head.casts)
 
     def _chunks(self, count: int) -> list[slice]:
-        """Even without a target one empty chunk runs, so that the head gets a gradient, of zeros, as usual."""
+        """Divide `count` tokens into chunks. With none, one empty chunk runs, so that the head gets a zero gradient."""
         return [slice(start, start + self._chunk_size) for start in range(0, max(count, 1), self._chunk_size)]
 
     @property
     def _chunk_size(self) -> int:
-        """A chunk of logits is as large as the head's weight, which keeps the products efficient."""
+        """The tokens in a chunk. Its logits are as large as the head's weight, which keeps the products efficient."""
         if self.head.fused is None:
             return 256
         return max(self.head.fused.in_features, 64) * (self.head.shard.ranks if self.head.shard else 1)

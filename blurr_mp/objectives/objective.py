@@ -25,14 +25,14 @@ __all__ = []
 
 # %% ../../nbs/objectives/objective.ipynb #953da58b
 class Score(NamedTuple):
-    """What one micro-batch adds."""
+    """What one micro-batch adds to the batch's sums, and the tensor from which its backward pass starts."""
 
     sums: Tensor  # In fp32, one for each of the objective's statistics
     root: Tensor | None  # The scalar to call `backward` on
 
 
 def widened(logits: Tensor) -> Tensor:
-    """16-bit logits as fp32, which is what a loss gets under fastai's mixed precision."""
+    """Convert 16-bit logits to fp32, which is what a loss gets under fastai's mixed precision."""
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
@@ -47,10 +47,10 @@ class Objective(ABC):
 
     @abstractmethod
     def sums(self, logits: Tensor, *targets: Tensor) -> Mapping[str, Tensor]:
-        """Each statistic, summed over these rows."""
+        """Return each statistic, summed over these rows."""
 
     def denominator(self, *targets: Tensor) -> float:
-        """What the whole batch's summed loss is divided by. By default, the number of groups."""
+        """Return the number that the whole batch's summed loss is divided by. By default it is the number of groups."""
         return len(targets[0]) / self.group_size
 
     def accepts(self, batch: Batch, logits_shape: tuple[int, ...]) -> bool:
@@ -64,7 +64,10 @@ class Objective(ABC):
         return [target.to(device, non_blocking=True) for target in micro_batch.targets]
 
     def score(self, output: Tensor, staged: Any, head: Head, scale: float | None) -> Score:
-        """The sums, and a root whose gradients are `scale` times the summed loss's. None asks for no gradients."""
+        """Return the sums, and a root whose gradients are `scale` times the summed loss's.
+
+        A `scale` of None asks for no gradients.
+        """
         sums = self.sums(widened(head.logits(output)), *staged)
         loss = sums[self.statistics[0]]
         root = loss * scale if scale is not None and loss.requires_grad else None
@@ -75,13 +78,16 @@ class Objective(ABC):
         return self
 
     def for_planning(self) -> Objective:
-        """What the planner traces in its place. It must be hashable, and run on tensors without data."""
+        """Return the objective that the planner traces instead.
+
+        It must be hashable, and run on tensors without data.
+        """
         return PlannedObjective(self.group_size)
 
 # %% ../../nbs/objectives/objective.ipynb #d9028140
 @dataclass(frozen=True)
 class PlannedObjective(Objective):
-    """Stands for any loss on logits."""
+    """Stands for any loss on logits in the planner's dry runs."""
 
     group_size: int = 1
 
@@ -97,7 +103,7 @@ class ObjectiveLoss(nn.Module, ABC):
 
     @abstractmethod
     def objective(self) -> Objective | None:
-        """This loss with its present settings. None if those need the whole batch's logits."""
+        """Return this loss as an objective, or None if its present settings need the whole batch's logits."""
 
     def adapt_to(self, core: PreTrainedModel) -> None:
         """Learn what depends on the model. The callback calls this before each fit."""

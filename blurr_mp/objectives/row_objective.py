@@ -21,7 +21,7 @@ __all__ = []
 # %% ../../nbs/objectives/row_objective.ipynb #aa2aeb97
 @dataclass(frozen=True)
 class RowObjective(Objective):
-    """A loss function of logits and one target."""
+    """An objective made from an ordinary loss function of logits and one target."""
 
     loss_func: Callable[[Tensor, Tensor], Tensor]
     divides_by: Callable[[Tensor], float]  # What `loss_func` divides its sum by, given the targets on the host
@@ -38,7 +38,7 @@ class RowObjective(Objective):
         return self.loss_func(logits, targets).as_subclass(Tensor) * divisor
 
     def stage(self, micro_batch: Batch, device: torch.device) -> tuple[Tensor, float]:
-        """The divisor is counted now, on the host, so that `score` never waits for the device."""
+        """Send the target to `device`, and count its divisor now on the CPU, so that `score` never waits."""
         return micro_batch.targets[0].to(device, non_blocking=True), self.denominator(*micro_batch.targets)
 
     def score(self, output: Tensor, staged: tuple[Tensor, float], head: Head, scale: float | None) -> Score:

@@ -23,7 +23,7 @@ __all__ = []
 
 # %% ../../nbs/objectives/scoring.ipynb #48f250fc
 class Outcome(NamedTuple):
-    """What one micro-batch gave. A filler has no sums and no logits."""
+    """The results of one micro-batch. A filler has no sums and no logits."""
 
     rows: tuple[int, ...]
     sums: Tensor | None
@@ -56,7 +56,7 @@ class Scoring:
     gradient_sums: GradientSums | None = None  # Where many micro-batches' gradients are summed in bf16
 
     def within(self, shortcuts: Shortcuts) -> Scoring:
-        """This scoring, or one that only keeps the logits if micro-batches may not be scored on their own."""
+        """Return this scoring, or one that only keeps the logits if `shortcuts` rule out scoring each micro-batch."""
         if shortcuts.allows(Shortcut.EARLY_BACKWARD):
             return self
         return Scoring(trains=self.trains, auxiliary=self.auxiliary)
@@ -71,7 +71,7 @@ class Scoring:
 
     @property
     def may_fuse(self) -> bool:
-        """Whether the head may be left to the objective."""
+        """Whether the objective may do the head's work itself."""
         return self.objective is not None and self.objective.can_fuse and not self.keeps_logits
 
     @property
@@ -80,7 +80,10 @@ class Scoring:
         return self.objective is None or self.keeps_logits or not self.objective.ignores_padding
 
     def before_micro_batch(self, *, must_be_whole: bool = False) -> None:
-        """An engine calls it once for each. `must_be_whole`: whether its backward pass exchanges the gradients."""
+        """Prepare the gradients for the next micro-batch. An engine calls this once for each.
+
+        `must_be_whole` says whether that micro-batch's backward pass exchanges the gradients.
+        """
         if self.gradient_sums is not None and self.has_backward:
             self.gradient_sums.before_micro_batch(must_be_whole=must_be_whole)
 

@@ -32,7 +32,7 @@ def _positions(targets: tuple[Tensor, ...]) -> Tensor:
 
 @dataclass(frozen=True)
 class SpanObjective(Objective):
-    """The denominator is the number of starts and ends that are not -100."""
+    """The cross entropy of answers' starts and ends. The denominator is the number of those that are not -100."""
 
     def denominator(self, *targets: Tensor) -> float:
         return int((_positions(targets) != IGNORED).sum())
@@ -43,7 +43,7 @@ class SpanObjective(Objective):
 
 # %% ../../nbs/objectives/span_loss.ipynb #72640f99
 class SpanLoss(ObjectiveLoss):
-    """transformers' loss for extractive questions, on logits of the shape `[rows, tokens, 2]`."""
+    """The loss of transformers for extractive question answering, on logits of the shape `[rows, tokens, 2]`."""
 
     def objective(self) -> Objective:
         return SpanObjective()
@@ -52,7 +52,7 @@ class SpanLoss(ObjectiveLoss):
         return logits.softmax(1)
 
     def decodes(self, probabilities: Tensor) -> Tensor:
-        """For each row, the likeliest start and end that are in order."""
+        """Return each row's likeliest start and end, such that the start does not come after the end."""
         best_start, starts = probabilities[..., 0].cummax(1)
         ends = (best_start * probabilities[..., 1]).argmax(1, keepdim=True)
         return torch.cat([starts.gather(1, ends), ends], dim=1)

@@ -36,7 +36,7 @@ class Targets(NamedTuple):
 
     @classmethod
     def of(cls, labels: Tensor, shift: bool, device: torch.device) -> Targets:
-        """They are found on the host, and sent to `device` without waiting."""
+        """Find the target tokens in `labels` on the CPU, and send them to `device` without waiting."""
         aligned = aligned_labels(labels.long(), shift).flatten()
         positions = (aligned != IGNORED).nonzero()[:, 0]
         return cls(positions.to(device, non_blocking=True), aligned[positions].to(device, non_blocking=True))
@@ -79,7 +79,7 @@ class TokenObjective(Objective):
         return Score(sums[: len(self.statistics)], root)
 
     def without_statistics(self) -> TokenObjective:
-        """Counting the correct tokens costs another pass over the logits."""
+        """Return this objective without the count of correct tokens, which costs another pass over the logits."""
         return replace(self, statistics=("loss", "token_log_loss"))
 
     def for_planning(self) -> TokenObjective:

@@ -25,7 +25,7 @@ __all__ = []
 
 # %% ../../nbs/planning/balance.ipynb #7b60d1c1
 class Division(NamedTuple):
-    """Consecutive blocks, to be shared between stages."""
+    """The problem of dividing consecutive blocks between the stages of a pipeline."""
 
     work: Sequence[float]  # Of each block
     sizes: Sequence[float]  # Of each block
@@ -33,7 +33,7 @@ class Division(NamedTuple):
     room: Sequence[float]  # For blocks, on each stage
 
     def counts(self) -> list[int] | None:
-        """How many blocks each stage gets. None if they cannot fit."""
+        """Return how many blocks each stage gets, or None if they cannot fit."""
         low = max(self.extra_work)
         high = (sum(self.work) + low) * 1.001
         best = self._fill(high)
@@ -79,7 +79,7 @@ class Division(NamedTuple):
 
 # %% ../../nbs/planning/balance.ipynb #cfc7da40
 def block_stages(counts: Sequence[int]) -> tuple[int, ...]:
-    """The stage of each block."""
+    """Return the stage of each block, given how many blocks each stage has."""
     return tuple(stage for stage, count in enumerate(counts) for _ in range(count))
 
 
@@ -98,7 +98,7 @@ def balanced_counts(
     keep_ties: bool = True,
     away: Sequence[int] | None = None,  # For each block, the bytes that may wait on the host
 ) -> list[int] | None:
-    """Blocks for each stage, counting the work and the weights of the embeddings, the head and the loss."""
+    """Choose how many blocks each stage gets, allowing for the embeddings, the head and the loss."""
     structure, n_stages = costs.structure, len(room)
     work = [cost.seconds for cost in costs.units(rows)]
     sizes = [weights + copies * gradients for weights, gradients in zip(costs.weights, costs.gradients, strict=True)]
@@ -120,7 +120,10 @@ def balanced_counts(
 
 
 def _counts_nearest_to(shares: Sequence[float], work: Sequence[float], spare: int) -> list[int]:
-    """Runs of blocks, each of about its share of work. None is empty, and at least `spare` blocks are left over."""
+    """Choose block counts that give each run about its share of the work.
+
+    No run is empty, and at least `spare` blocks are left over.
+    """
     done, ends = list(accumulate(work, initial=0.0)), [0]
     for run, goal in enumerate(accumulate(shares), start=1):
         possible = range(ends[-1] + 1, len(work) - spare - (len(shares) - run) + 1)
@@ -129,7 +132,10 @@ def _counts_nearest_to(shares: Sequence[float], work: Sequence[float], spare: in
 
 
 def folded_counts(costs: Costs, n_stages: int, *, rows: int) -> list[int]:
-    """Blocks for each stop on the way down the stages and back up, by work alone. The head is on the first stage."""
+    """Choose how many blocks each stop gets on a way down the stages and back up.
+
+    Only the work is balanced, and the head is on the first stage.
+    """
     all_work = [cost.seconds for cost in costs.units(rows)]
     work = [all_work[position] for position in costs.structure.block_positions]
     shares = [sum(all_work) / n_stages] * n_stages
@@ -145,7 +151,7 @@ def folded_counts(costs: Costs, n_stages: int, *, rows: int) -> list[int]:
 
 # %% ../../nbs/planning/balance.ipynb #fe59e854
 def balance(core: Any, structure: Structure, room: Sequence[int]) -> tuple[int, ...]:
-    """The stage of each block, for a job that is not known yet."""
+    """Choose the stage of each block before the training job is known."""
     if len(room) == 1:
         return (0,) * len(structure.blocks)
     length = min(structure.width, (max_positions(core) or 512) - 2, 1024)

@@ -37,7 +37,7 @@ def _read_term(term: str, devices: str) -> list[int]:
 
 # %% ../../nbs/planning/capacities.ipynb #b94c16d3
 def parse_capacities(devices: object) -> list[int]:
-    """Bytes for each device, from "8x40GiB", "2x24GB,80GiB" or a list of byte counts."""
+    """Return the bytes of each device, from "8x40GiB", "2x24GB,80GiB" or a list of byte counts."""
     capacities: list[int] = []
     if isinstance(devices, str):
         for term in re.split(r"[,+]", devices):

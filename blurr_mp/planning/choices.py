@@ -25,7 +25,7 @@ def _unless_auto(value: _T | Auto) -> _T | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    """The fixed part of a plan."""
+    """The parts of a plan that are fixed already, and that a search must keep."""
 
     micro_batches: int | None = None
     checkpointed: frozenset[int] | None = None  # Blocks
@@ -67,9 +67,9 @@ class Choices:
         )
 
     def without_host(self) -> Choices:
-        """With no weights or inputs on the host but those that have been chosen."""
+        """Return these choices with any further offloading of weights or inputs ruled out."""
         return replace(self, waiting=self.waiting or frozenset(), inputs_on_host=self.inputs_on_host or frozenset())
 
     def on_the_host_alone(self) -> Choices:
-        """With all left to the search but what concerns the host."""
+        """Return only the choices that concern offloading, and leave the rest to the search."""
         return Choices(offload=self.offload, waiting=self.waiting, host_memory=self.host_memory)

@@ -25,7 +25,7 @@ __all__ = []
 # %% ../../nbs/planning/job.ipynb #d5db2ad3
 @dataclass(frozen=True)
 class Job:
-    """One training step."""
+    """Describes one training step: its sizes, its loss, its precision and its optimizer."""
 
     sizes: Sizes
     objective: Objective | None  # As its `for_planning` gives it; None for a loss on the whole batch's logits
@@ -44,7 +44,7 @@ class Job:
 
     @classmethod
     def typical(cls, core: Any, structure: Structure, sizes: Sizes) -> Job:
-        """A step with the loss that `hf_learner` would give this model."""
+        """Return a job with the loss that `hf_learner` would give this model."""
         if structure.per_token:
             return cls(sizes, TokenObjective(shift=is_causal(core)).for_planning())
         return cls(sizes, PlannedObjective(), keeps_logits=True)
@@ -59,11 +59,14 @@ class Job:
 
     @cached_property
     def batches(self) -> list[RowsToCut]:
-        """Those of its workload."""
+        """The heaviest batches of the job's workload. The list is empty if it has none."""
         return [] if self.workload is None else self.workload.rows_to_cut(self.sizes, self.group_size)
 
     def in_one_process(self) -> Job:
-        """As the engine of one process runs it. Ranks wait for autograd to deliver each gradient."""
+        """Return this job as one process runs it.
+
+        Ranks differ, because they wait for autograd to deliver each gradient.
+        """
         return replace(self, adds_gradients=self.fuses_layers and self.objective is not None)
 
     def with_sizes(self, **changes: int) -> Job:

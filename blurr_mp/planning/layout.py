@@ -53,7 +53,7 @@ class Layout:
 
     @property
     def shards(self) -> int:
-        """Into how many shards each weight is divided."""
+        """The number of shards that each weight is divided into."""
         return self.dp if self.shard else 1
 
     @property
@@ -62,7 +62,7 @@ class Layout:
         return self.pp > 1 or self.tp > 1 or self.shard
 
     def positions(self) -> list[Position]:
-        """Of each rank, in the order of the ranks."""
+        """Return the position of each rank, in the order of the ranks."""
         return [Position(*indices) for indices in product(range(self.pp), range(self.dp), range(self.tp))]
 
     def rank_at(self, position: Position) -> int:

@@ -28,7 +28,7 @@ __all__ = []
 
 # %% ../../nbs/planning/limits.ipynb #c35b0d85
 def why_not_stages(structure: Structure) -> str | None:
-    """Against `pp`, whose stages hand on nothing but one block's output."""
+    """Say why `pp` cannot be used, if it cannot. A stage hands on nothing but one block's output."""
     if not structure.has_side_inputs:
         return None
     return (
@@ -38,7 +38,7 @@ def why_not_stages(structure: Structure) -> str | None:
 
 
 def why_blocks_are_skipped(core: nn.Module) -> str | None:
-    """Against `shard` and `pp`."""
+    """Say why `shard` and `pp` cannot be used, if the model skips blocks at random."""
     for module in core.modules():
         rate = vars(module).get("layerdrop")
         if isinstance(rate, int | float) and rate > 0:
@@ -50,7 +50,7 @@ def why_blocks_are_skipped(core: nn.Module) -> str | None:
 
 # %% ../../nbs/planning/limits.ipynb #63842fb4
 def why_packed_weights_stay_whole(core: nn.Module) -> str | None:
-    """Against `shard` and `tp`."""
+    """Say why `shard` and `tp` cannot be used, if the model is quantized."""
     if not bnb_layers(core):
         return None
     return (
@@ -60,7 +60,7 @@ def why_packed_weights_stay_whole(core: nn.Module) -> str | None:
 
 
 def why_outliers_cannot_be_joined(core: nn.Module) -> str | None:
-    """Against `dp`, whose replicas would have to call the same int8 layers in the same order."""
+    """Say why `dp` cannot be used, if its replicas would not call the same int8 layers in the same order."""
     layers = layers_with_outliers(core)
     if not layers or not (why_blocks_are_skipped(core) or any(".experts." in name for name in layers)):
         return None
@@ -83,7 +83,7 @@ _WITHOUT_TP = "Remove that, or use tp=1"
 
 
 def why_weights_must_stay_whole(weights: Iterable[tuple[str, Tensor]]) -> str | None:
-    """Against `shard` and `tp`, for the named `weights` that they would divide."""
+    """Say why `shard` and `tp` cannot divide the named `weights`, if they cannot."""
     for name, weight in weights:
         if accumulation_hooks(weight):
             return (
@@ -109,7 +109,7 @@ def _why_not_plain(name: str, layer: nn.Module) -> str | None:
 
 
 def sliced_layers(core: Any, structure: Structure, tp: int) -> list[str]:
-    """The names of the layers whose weights are cut. `core` is still whole."""
+    """Return the names of the layers whose weights `tp` slices. `core` must not be divided yet."""
     styles = layer_styles(core, structure)
     vocabulary = vocabulary_modules(core, structure, tp)
     in_blocks = [name for name, style in styles.items() if style != "partial"]
@@ -117,12 +117,12 @@ def sliced_layers(core: Any, structure: Structure, tp: int) -> list[str]:
 
 
 def why_layers_are_not_plain(modules: Mapping[str, nn.Module], layers: Iterable[str]) -> str | None:
-    """Against `tp`. `modules` are all of the model's, by name."""
+    """Say why `tp` cannot slice `layers`, if it cannot. `modules` are all of the model's modules, by name."""
     return next(filter(None, (_why_not_plain(name, base_layer(modules[name])) for name in layers)), None)
 
 
 def why_slices_would_show(modules: Mapping[str, nn.Module], sliced: frozenset[str]) -> str | None:
-    """Against `tp`, for the names of the modules that hold, take or give a slice."""
+    """Say why `tp` cannot be used, if a hook or a patch would see a slice in one of the modules `sliced`."""
     parents = {name.rpartition(".")[0] for name in sliced}
     for name, module in modules.items():
         if name in sliced and foreign_hooks(module):
@@ -135,7 +135,7 @@ def why_slices_would_show(modules: Mapping[str, nn.Module], sliced: frozenset[st
 
 # %% ../../nbs/planning/limits.ipynb #a79c483e
 class Limits(NamedTuple):
-    """For each option, why it cannot be used, if it cannot."""
+    """Holds, for each option, the reason why it cannot be used, or None if it can."""
 
     shard: str | None = None
     pp: str | None = None
@@ -163,7 +163,7 @@ class Limits(NamedTuple):
 
 
 def limits_of(core: nn.Module, structure: Structure, why_not_tp: str | None) -> Limits:
-    """Of a model, or of a rank's part of one."""
+    """Return the options that cannot be used on a model, or on a rank's part of one."""
     skips = why_blocks_are_skipped(core)
     packed = why_packed_weights_stay_whole(core)
     return Limits(
@@ -176,7 +176,7 @@ def limits_of(core: nn.Module, structure: Structure, why_not_tp: str | None) -> 
 
 
 def for_outliers(core: nn.Module, choices: Choices) -> Choices:
-    """An int8 model that looks for outliers runs each replica's share of a batch in one piece."""
+    """Fix `micro_batches` at 1 for an int8 model that looks for outliers, which must see a replica's rows at once."""
     if not (reason := why_tokens_are_coupled(core)):
         return choices
     if choices.micro_batches not in (None, 1):
@@ -188,7 +188,7 @@ def for_outliers(core: nn.Module, choices: Choices) -> Choices:
 
 
 def why_not_slice(core: Any, structure: Structure) -> str | None:
-    """What the user has done to a whole model that rules out `tp`. A family's own limits are not asked for."""
+    """Say what the user has done to the model that rules out `tp`. The limits of its family are not checked here."""
     if reason := why_packed_weights_stay_whole(core):
         return reason
     modules = dict(core.named_modules())

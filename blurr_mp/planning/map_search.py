@@ -30,7 +30,7 @@ def _head_stage(plan: Plan) -> int:
 
 
 class MapSearch:
-    """On the straight way."""
+    """Searches the device maps that pass through each device once, in order."""
 
     def __init__(self, search: Search, settings: Settings, judge: Callable[[tuple[int, ...], Settings], Judge]) -> None:
         self.search, self.settings, self._make_judge = search, settings, judge
@@ -41,7 +41,7 @@ class MapSearch:
 
     @cached_property
     def way(self) -> list[int]:
-        """Where a tied head leads back to the first device, that may as well end the blocks."""
+        """The device of each stop. If a tied head leads back to the first device, the last blocks may go there too."""
         return [*range(self.n_stages), 0]
 
     @cached_property
@@ -70,7 +70,7 @@ class MapSearch:
         return balanced_counts(search.costs, room, rows=self.rows, copies=copies, away=search.bytes_that_may_wait)
 
     def _nearest(self) -> list[int]:
-        """Where the weights cannot fit: the map for the least enlarged devices on which they could."""
+        """Return the map for weights that cannot fit: the one that needs the devices to be enlarged the least."""
         room = [max(room, 1) for room in self.search.hardware.room]
         while True:
             room = [1.05 * size for size in room]
@@ -100,7 +100,7 @@ class MapSearch:
         return None
 
     def _moves(self, counts: list[int], now: Plan) -> Iterator[list[int]]:
-        """Maps with one block moved, the likeliest to help first."""
+        """Yield the maps that differ by one moved block, starting with those most likely to help."""
         segments = execution_of(now).segments
         by_stage = [stage_seconds(segments, stage) for stage in range(self.n_stages)] if now.fits else overshoots(now)
         strain = [by_stage[stage] for stage in self.way]
@@ -116,14 +116,14 @@ class MapSearch:
                     yield moved
 
     def _fewest_blocks(self, stop: int, now: Plan) -> int:
-        """Only the devices with the embeddings and the head have work without a block."""
+        """Return the fewest blocks that `stop` may have. Only the embeddings' and the head's devices can do without."""
         last = self.n_stages - 1
         needs_a_block = 0 < stop < last or (stop == last and _head_stage(now) != last)
         return 1 if needs_a_block else 0
 
 
 class FoldedMapSearch(MapSearch):
-    """On the folded way."""
+    """Searches the device maps that go down the devices and back up, in a V."""
 
     @cached_property
     def way(self) -> list[int]:

@@ -34,7 +34,7 @@ _HELD_BACK = 1.25  # How much faster an instant host must make a job, for the pl
 
 
 class OneProcessSearch(Search):
-    """Plans a pipeline that one thread drives."""
+    """Searches for the best plan for a pipeline that one process runs."""
 
     def __init__(self, costs: Costs, hardware: Hardware, choices: Choices) -> None:
         super().__init__(costs, hardware, choices)
@@ -50,7 +50,7 @@ class OneProcessSearch(Search):
         return UnequalJudge(self, stages, settings, self.interpolation)
 
     def admission(self, plan: Plan) -> Admission | None:
-        """What chooses each batch's micro-batches under `plan`, if that was made for unequal rows."""
+        """Return the object that chooses each batch's micro-batches, if `plan` was made for rows of unequal length."""
         if self.job.workload is None:
             return None
         execution = execution_of(plan)
@@ -95,7 +95,7 @@ class OneProcessSearch(Search):
         return best
 
     def _is_settled(self, best: Plan, count: int, n_tried: int) -> bool:
-        """Whether neither `count` nor any that is less promising need be tried."""
+        """Whether the search can stop without trying `count` or any less promising number of micro-batches."""
         if self._rough_seconds(count) > 0.98 * best.step_seconds:
             return True
         if execution_of(best).savings.recomputes or best.offloaded_blocks:
@@ -137,14 +137,14 @@ class OneProcessSearch(Search):
         return not uses_host and plan.step_seconds > 1.02 * self.costs.micro_batch_time.host * plan.micro_batches
 
     def _policies(self, count: int) -> Iterator[SchedulePolicy]:
-        """From the one that takes the most memory to the one that takes the least."""
+        """Yield the schedule policies to try, in order of decreasing memory."""
         backlog = max(min(count, most_replayed(self.n_stages) // 2), 2)
         most_in_flight = {min(ceil(share * self.n_stages), count) for share in (2.5, 1.5, 1, 0.75)}
         for in_flight in sorted(most_in_flight, reverse=True):
             yield SchedulePolicy(backlog=backlog, in_flight=in_flight)
 
     def _filling_bubbles(self, way: type[MapSearch], count: int, offload: bool, rival: Plan) -> Plan:
-        """Policies are tried on the balanced map, and the map is then improved for the best of them."""
+        """Try each policy that defers gradients on the balanced map, and then improve the map for the best one."""
         searches: dict[SchedulePolicy, MapSearch] = {}
 
         def fastest_with(*policies: SchedulePolicy) -> MapSearch:
@@ -166,7 +166,7 @@ class OneProcessSearch(Search):
         return fastest_with(replace(policy, forward_first=True)).best(_EFFORT)
 
     def can_fit(self) -> bool:
-        """Only the leanest plan that the choices allow need be tried."""
+        """Whether any plan fits. Only the leanest plan that the choices allow needs to be tried."""
         choices = self.choices
         leanest = replace(
             choices,

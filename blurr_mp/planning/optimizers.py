@@ -37,7 +37,7 @@ class OptimizerCost(NamedTuple):
     passes: float = 7  # The step's memory traffic, over the gradients' size. AdamW reads four tensors and writes three.
 
     def state_bytes(self, count: int, itemsize: int) -> int:
-        """The state of a parameter of `count` numbers, each of `itemsize` bytes."""
+        """Return the bytes of state for a parameter of `count` numbers, each of `itemsize` bytes."""
         sizes = [count * itemsize] * self.states + [self.counter_bytes]
         if count < self.least_for_bytes:
             sizes += [4 * count] * self.byte_states
@@ -60,7 +60,7 @@ class OptimizerCost(NamedTuple):
         return self.trains_bf16 and self.summed_batches * micro_batches > SHORT_SUM
 
     def seconds(self, speeds: Speeds, *, gradients: float, offloaded: float) -> float:
-        """A step on so many bytes of `gradients`, with so many of state `offloaded`."""
+        """Return the time of a step, given the bytes of the `gradients` and of the state that is `offloaded`."""
         if offloaded:  # The state crosses the link both ways.
             return 2 * offloaded / speeds.link_bytes
         return self.passes * gradients / speeds.memory_bytes
@@ -79,7 +79,7 @@ OPTIMIZERS = {
 
 # %% ../../nbs/planning/optimizers.ipynb #9ad973ad
 def notes_on_types(optimizer: OptimizerCost, core: nn.Module) -> list[str]:
-    """A note if `optimizer` could train the weights of `core` in half the bytes."""
+    """Return a note if `optimizer` could train the weights of `core` in half the memory."""
     wide = sum(param.nbytes for param in core.parameters() if param.requires_grad and param.dtype == torch.float32)
     if not optimizer.trains_bf16 or 2 * wide <= sum(param.nbytes for param in core.parameters()):
         return []

@@ -31,7 +31,7 @@ __all__ = []
 
 # %% ../../nbs/planning/ranks.ipynb #94ed7918
 def check_model_divides(core: Any, structure: Structure, choices: Choices) -> None:
-    """Refuse a `pp` or `tp` that this model cannot be cut into."""
+    """Refuse a `pp` or `tp` that this model cannot be divided by."""
     axes, n_blocks, name = choices.axes or Layout(), len(structure.blocks), type(core).__name__
     pp = axes.pp
     interleave = 1 if pp == 1 else choices.interleave or 1
@@ -52,7 +52,7 @@ def check_model_divides(core: Any, structure: Structure, choices: Choices) -> No
 
 
 def check_choices(core: Any, structure: Structure, choices: Choices, limits: Limits) -> None:
-    """Refuse what the user has asked for and this whole model does not allow."""
+    """Refuse any of the user's choices that this model does not allow."""
     check_model_divides(core, structure, choices)
     if choices.waiting and (choices.shard or (choices.axes and choices.axes.tp > 1)):
         raise ValueError(
@@ -67,12 +67,12 @@ def check_choices(core: Any, structure: Structure, choices: Choices, limits: Lim
 
 
 def _may_use_host(layout: Layout) -> bool:
-    """For weights and inputs. Shards are gathered and slices are interleaved in ways that fetching does not follow."""
+    """Whether weights and inputs may be offloaded in this layout. Offloading does not work with `shard` or `tp`."""
     return layout.tp == 1 and layout.shards == 1
 
 
 def _as_options(layout: Layout, overlap: bool) -> dict[str, Any]:
-    """`Plan.layout`: the options that ask for this layout."""
+    """Return the callback's options that ask for this layout. They become `Plan.layout`."""
     options: dict[str, Any] = {"dp": layout.dp, "pp": layout.pp, "tp": layout.tp, "shard": layout.shard}
     if layout.pp > 1:
         options["interleave"] = layout.interleave
@@ -82,7 +82,7 @@ def _as_options(layout: Layout, overlap: bool) -> dict[str, Any]:
 
 # %% ../../nbs/planning/ranks.ipynb #c075048f
 class RanksSearch(Search):
-    """Plans a job for one process on each device. The devices are taken to be alike."""
+    """Searches for the best plan with one process on each device. The devices are assumed to be alike."""
 
     def __init__(
         self,
@@ -171,7 +171,11 @@ class RanksSearch(Search):
     # One layout
 
     def _best_count(self, layout: Layout, offload: bool) -> Plan:
-        """Each count costs a trace, so start with enough to fill the pipeline, and leave it only for a reason."""
+        """Choose the number of micro-batches.
+
+        Each number costs a trace, so the search starts with enough to fill the pipeline and leaves it only for a
+        reason.
+        """
         counts = self.job.micro_batch_counts(self.choices.micro_batches, layout.dp)
         per_stage = 4 if self.hardware.accelerated else 2
         enough = min(per_stage * layout.pp, counts[-1]) if layout.pp > 1 else 1
@@ -193,7 +197,7 @@ class RanksSearch(Search):
         return host > sum(segment.forward_seconds for segment in segments)
 
     def _divide(self, layout: Layout, rows: int, offload: bool) -> tuple[int, ...]:
-        """The stage of each block."""
+        """Choose the stage of each block."""
 
         def within(room: float) -> list[int] | None:
             costs, rooms = self._costs(layout.tp), [room] * layout.n_stages

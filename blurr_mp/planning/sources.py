@@ -140,7 +140,10 @@ def _from_name(name: str | Path) -> Source:
 
 
 def quantization_of(source: Source) -> BitsAndBytesConfig | None:
-    """The settings in the model's config. Another quantizer's are refused, unless its files load as a plain model."""
+    """Return the quantization settings in the model's config.
+
+    Those of any library but bitsandbytes are refused, unless its files can be loaded as a plain model.
+    """
     settings = stored_quantization(source.core.config)
     if uses_bitsandbytes(settings):
         return read_quantization(settings)

@@ -28,7 +28,7 @@ def _is_cast(weight: object) -> bool:
 
 
 def casting_layers(core: nn.Module) -> list[nn.Module]:
-    """The plain linear layers whose weights autocast is about to cast. Ask before any override is in place."""
+    """Return the plain linear layers whose weights autocast would cast. Call it before any `forward` is overridden."""
     return [
         layer
         for layer in core.modules()
@@ -45,7 +45,7 @@ def _add_gradient(weight: Tensor, copy: Tensor) -> None:
 
 
 class WeightCasts:
-    """The 16-bit copies of one step."""
+    """Holds the 16-bit copies of the weights during one step."""
 
     def __init__(self, adds_gradients: bool = False) -> None:
         self.adds_gradients = adds_gradients  # Only for a step that calls `backward` itself
@@ -64,7 +64,7 @@ class WeightCasts:
         return copy
 
     def of_layer(self, layer: nn.Module) -> dict[str, Tensor]:
-        """By name, for those of its parameters that get a copy."""
+        """Return the 16-bit copies of the layer's parameters, by name, for those that get one."""
         return {name: self.of(weight) for name in ("weight", "bias") if _is_cast(weight := getattr(layer, name))}
 
     def make_copy(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -79,7 +79,7 @@ class WeightCasts:
 
     @contextmanager
     def kept(self, layers: Iterable[nn.Module]) -> Iterator[None]:
-        """The copies last as long as this does, and autocast keeps none of its own."""
+        """Keep the copies until this context ends, and turn off autocast's own cache meanwhile."""
         self.layers = set(layers)
         was_caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)

@@ -26,7 +26,7 @@ def _repeats_itself(layer: nn.Module) -> bool:
 
 
 def cheap_layers(block: nn.Module) -> list[nn.Module]:
-    """The norms and activations in `block`. Ask before any override is in place."""
+    """Return the norms and activations in `block`. Call it before any `forward` is overridden."""
     leaves = [layer for layer in block.modules() if not any(True for _ in layer.children()) and not is_linear(layer)]
     candidates = [layer for layer in leaves if takes_one_argument(type(layer).forward)]
     return [layer for layer in candidates if _repeats_itself(layer, describe(layer))]
@@ -53,7 +53,10 @@ def recomputing_cheap_layers(
     block: nn.Module,
     within: Within = nullcontext,  # Entered for each recomputation
 ) -> Iterator[None]:
-    """While this lasts, `block` keeps no output of a norm or an activation. Enter before any override is in place."""
+    """Make `block` recompute the outputs of its norms and activations instead of keeping them.
+
+    Enter it before any `forward` is overridden.
+    """
     forward = block.forward
     passes: list[_Pass] = []  # The one under way. A checkpoint within the block runs its layers again outside of it.
 

@@ -33,13 +33,13 @@ def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 @cache
 def _compiled_run() -> Callable[..., Any]:
-    """Made on first use, because importing the compiler takes seconds."""
+    """Return the compiled function. It is made on first use, because importing the compiler takes seconds."""
     settings: dict[str, Any] = {"options": {"fallback_random": True}, "recompile_limit": _MOST_VERSIONS}
     return torch.compile(_run_block, **settings)
 
 
 def _as_argument(tensor: Tensor) -> Tensor:
-    """Told beforehand that its sizes will change, the compiler does not first specialize on them."""
+    """Mark the tensor's sizes as dynamic, so that the compiler does not first specialize on them."""
     plain = tensor.as_subclass(Tensor) if isinstance(tensor, Mirrored) else tensor
     mark_sizes_as_changing(plain)
     return plain
@@ -54,7 +54,10 @@ def _linear_on_copies(layer: Any, inputs: Tensor) -> Any:
 
 @contextmanager
 def _on_copies(layer: Any, casts: WeightCasts) -> Iterator[None]:
-    """The copies are attributes. Were they bound to the override, the code would be compiled for those very tensors."""
+    """Make `layer` use its 16-bit copies.
+
+    They are set as attributes. If they were bound to the override, the code would be compiled for those very tensors.
+    """
     copies = casts.of_layer(layer)
     vars(layer)["step_copies"] = copies.get("weight", layer.weight), copies.get("bias", layer.bias)
     try:

@@ -15,7 +15,7 @@ __all__ = []
 
 # %% ../../nbs/step/cutting.ipynb #da82eb9b
 class RowLength(NamedTuple):
-    """The columns that a row needs."""
+    """The number of tokens that a row needs in the inputs, and in the decoder."""
 
     inputs: int
     decoder: int = 0  # In an encoder-decoder
@@ -49,7 +49,7 @@ def _runs_within(limit: int, order: Rows, lengths: Sequence[RowLength]) -> list[
 
 
 def cut_rows(lengths: Sequence[RowLength], count: int) -> list[Rows]:
-    """Every row once, in `count` runs, or a run for each row if there are fewer."""
+    """Divide the rows into `count` micro-batches, or into one for each row if there are fewer rows than that."""
     if count == 1:
         return [list(range(len(lengths)))]
     order = sorted(range(len(lengths)), key=lambda row: -sum(lengths[row]))
@@ -70,7 +70,7 @@ def cut_rows(lengths: Sequence[RowLength], count: int) -> list[Rows]:
 
 # %% ../../nbs/step/cutting.ipynb #800585a2
 def share_rows(lengths: Sequence[RowLength], count: int, replicas: int) -> list[list[Rows]]:
-    """For each replica, at most `count` runs of rows, with about equal work in all."""
+    """Give each replica at most `count` micro-batches, so that all replicas have about the same work."""
     shares: list[list[Rows]] = [[] for _ in range(replicas)]
     runs = cut_rows(lengths, count * replicas)
     most_runs = ceil(len(runs) / replicas)
@@ -82,7 +82,10 @@ def share_rows(lengths: Sequence[RowLength], count: int, replicas: int) -> list[
 
 # %% ../../nbs/step/cutting.ipynb #2c2ca331
 def fastest_shares(lengths: Sequence[RowLength], least: int, replicas: int, overhead: int) -> list[list[Rows]]:
-    """`share_rows`, with `least` micro-batches or more. Each is taken to cost `overhead` tokens besides its own."""
+    """Share the rows as `share_rows` does, with the fastest number of micro-batches from `least` upwards.
+
+    Each micro-batch is assumed to cost `overhead` tokens besides its own.
+    """
 
     def slowest_replica(shares: list[list[Rows]]) -> int:
         return max(sum(work(rows, lengths) + overhead for rows in share) for share in shares)
@@ -100,7 +103,7 @@ def by_group(lengths: Sequence[RowLength], size: int) -> tuple[RowLength, ...]:
 
 @lru_cache(maxsize=32)
 def shares_of(lengths: tuple[RowLength, ...], count: int, replicas: int, overhead: int | None) -> list[list[Rows]]:
-    """`share_rows`, or with an `overhead`, `fastest_shares`."""
+    """Share the rows with `fastest_shares` if there is an `overhead`, and else with `share_rows`."""
     if overhead is None:
         return share_rows(lengths, count, replicas)
     return fastest_shares(lengths, count, replicas, overhead)

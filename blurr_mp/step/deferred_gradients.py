@@ -33,7 +33,7 @@ class WeightGradient(NamedTuple):
     right: Tensor
 
     def accumulate(self) -> None:
-        """Add it to the weight's gradient, without a temporary where the types allow."""
+        """Add this gradient to the weight's, without a temporary tensor where the types allow."""
         if self.weight.grad is None:
             self.weight.grad = (self.left @ self.right).to(self.weight.dtype)
         elif self.left.dtype == self.weight.dtype:
@@ -43,7 +43,7 @@ class WeightGradient(NamedTuple):
 
 
 class BlockGradients(NamedTuple):
-    """What one backward pass through one block left to do."""
+    """The weight gradients that one backward pass through one block has put off."""
 
     block: nn.Module
     gradients: list[WeightGradient]

@@ -34,17 +34,17 @@ CHUNK = 2**25
 
 
 def chunks(count: int) -> Iterator[slice]:
-    """Runs of whole blocks that cover `count` numbers."""
+    """Yield slices that cover `count` numbers, each a whole number of blocks long."""
     return (slice(start, start + CHUNK) for start in range(0, count, CHUNK))
 
 
 def zero_scales(count: int, device: torch.device) -> Tensor:
-    """With these, any `count` codes stand for zeros."""
+    """Return scales with which any `count` codes stand for zeros."""
     return torch.zeros(ceil(count / BLOCK), dtype=torch.float32, device=device)
 
 
 class Coded(NamedTuple):
-    """Numbers in 8 bits."""
+    """A tensor that is stored in 8 bits, as codes and scales."""
 
     codes: Tensor  # Flat
     scales: Tensor
@@ -55,7 +55,7 @@ class Coded(NamedTuple):
         return Coded(self.codes[chunk], self.scales[chunk.start // BLOCK : chunk.stop // BLOCK], self.levels)
 
     def read(self) -> Tensor:
-        """The numbers, in fp32."""
+        """Return the numbers in fp32."""
         from bitsandbytes.functional import dequantize_blockwise
 
         levels = self.levels(self.codes.device)

@@ -77,7 +77,7 @@ def _is_tanh_gelu(activation: nn.Module) -> bool:
 
 # %% ../../nbs/step/fused_layers.ipynb #d5e23666
 class _Gated(NamedTuple):
-    """The names of an MLP's children."""
+    """The names of the layers of a gated MLP."""
 
     gate: str
     up: str
@@ -121,7 +121,7 @@ def could_be_fused(module: nn.Module) -> bool:
 
 
 def _by_position(fused: Forward, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """A formula has names of its own for its arguments."""
+    """Call `fused`, unless there are keyword arguments: the formula has other names for them than the module."""
     return type(module).forward(module, *args, **kwargs) if kwargs else fused(*args)
 
 
@@ -143,7 +143,10 @@ def fused_forwards(
     casts: WeightCasts,
     recomputing: Within | None,  # Entered when a gated MLP recomputes its product. None if it is not to.
 ) -> dict[nn.Module, Forward]:
-    """A `forward` for each module within `parent` that can be fused. Ask before any override is in place."""
+    """Return a fused `forward` for each module within `parent` that can have one.
+
+    Call it before any `forward` is overridden.
+    """
     forwards: dict[nn.Module, Forward] = {}
     for module in parent.children():
         if isinstance(module, LINEAR_TYPES):

@@ -21,7 +21,7 @@ __all__ = []
 
 # %% ../../nbs/step/fused_lora.ipynb #8d366739
 class _Factors(NamedTuple):
-    """One call's adapter."""
+    """The matrices and settings of the adapter, for one call."""
 
     down: Tensor  # A, in the type of the computation
     up: Tensor  # B, likewise
@@ -121,7 +121,7 @@ def _is_plain(layer: Any, name: str) -> bool:
 
 # %% ../../nbs/step/fused_lora.ipynb #cbca06ae
 class FusedLora:
-    """The `forward` of one layer, for one step."""
+    """The fused `forward` of one LoRA layer, for one step."""
 
     def __init__(self, layer: Any, name: str, casts: WeightCasts) -> None:
         self.layer, self.name, self.stock = layer, name, layer.forward
@@ -148,7 +148,7 @@ class FusedLora:
 
 
 def fused_lora(layer: nn.Module, casts: WeightCasts) -> Callable[..., Tensor] | None:
-    """A `forward` for `layer`, if it is a plain LoRA layer."""
+    """Return a fused `forward` for `layer`, or None unless it is a plain LoRA layer."""
     if not is_adapted(layer) or (name := _lone_adapter(layer)) is None or not _is_plain(layer, name):
         return None
     return FusedLora(layer, name, casts) if _follows_the_formula(layer, (type(layer), type(layer).forward)) else None

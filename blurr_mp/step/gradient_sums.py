@@ -23,7 +23,7 @@ _RUN = 16  # The micro-batches between two settings aside
 
 
 def _flat_gradient(weight: Tensor) -> Tensor | None:
-    """This process's part, if it is one that is summed in two parts."""
+    """Return this process's part of the weight's gradient, flattened, or None unless it is summed in two parts."""
     grad = None if weight.grad is None else local_part(weight.grad)
     if grad is None or grad.dtype != torch.bfloat16 or grad.is_sparse or not grad.is_contiguous():
         return None
@@ -37,7 +37,7 @@ def _set_aside(grad: Tensor, leading: Coded) -> None:
 
 
 class GradientSums:
-    """The leading digits of the gradients of one optimizer step."""
+    """Keeps long sums of bf16 gradients accurate, by setting their leading digits aside until the optimizer steps."""
 
     def __init__(self) -> None:
         self._leading: dict[Tensor, Coded] = {}
@@ -47,7 +47,7 @@ class GradientSums:
 
     @contextmanager
     def of_batch(self, weights: Iterable[Tensor], *, steps: bool) -> Iterator[None]:
-        """Wraps a batch's backward passes. If the optimizer `steps` next, each gradient is whole afterwards."""
+        """Wrap a batch's backward passes. If the optimizer `steps` next, each gradient is whole again afterwards."""
         self._weights, self._steps = list(weights), steps
         for weight, leading in list(self._leading.items()):
             if weight.grad is None:  # The sum has been given up.
@@ -61,7 +61,10 @@ class GradientSums:
 
     @torch.no_grad()
     def before_micro_batch(self, *, must_be_whole: bool = False) -> None:
-        """`must_be_whole`: whether ranks will exchange the gradients of a step during this one's backward pass."""
+        """Set the leading digits aside if it is time to.
+
+        `must_be_whole` says that the ranks will exchange the gradients during this micro-batch's backward pass.
+        """
         if must_be_whole and self._steps:
             self.join()
         elif self._added >= _RUN:
@@ -76,13 +79,13 @@ class GradientSums:
         self._added += 1
 
     def scale(self, factor: float) -> None:
-        """Follow a multiplication of the gradients."""
+        """Multiply the digits that were set aside by `factor`, as the gradients have been."""
         for leading in self._leading.values():
             leading.scales.mul_(factor)
 
     @torch.no_grad()
     def join(self) -> None:
-        """Make each gradient whole."""
+        """Add the digits that were set aside back to each gradient."""
         for weight, leading in self._leading.items():
             if weight.grad is not None:
                 grad = local_part(weight.grad).view(-1)

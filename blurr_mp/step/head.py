@@ -32,7 +32,7 @@ class VocabShard(NamedTuple):
 
 
 class Head(NamedTuple):
-    """What the model's output is in this step."""
+    """Says what the model's output is in this step: logits, a part of them, or the input of a skipped head."""
 
     fused: nn.Linear | None = None  # The head, if it was skipped
     shard: VocabShard | None = None
@@ -44,7 +44,7 @@ class Head(NamedTuple):
 
 # %% ../../nbs/step/head.ipynb #c2935a8f
 def why_head_must_run(core: nn.Module, structure: Structure) -> str | None:
-    """None if a loss may do the head's work."""
+    """Say why the head cannot be fused with the loss, or return None if it can."""
     if structure.fusable_head is None:
         return "the logits are not simply the output of one linear layer"
     path = structure.fusable_head.split(".")
@@ -58,7 +58,7 @@ def why_head_must_run(core: nn.Module, structure: Structure) -> str | None:
 
 
 def fusable_head(core: nn.Module, structure: Structure) -> nn.Linear | None:
-    """The head, if a loss may do its work."""
+    """Return the head if it can be fused with the loss, and else None."""
     if structure.fusable_head is None or why_head_must_run(core, structure):
         return None
     return cast(nn.Linear, core.get_submodule(structure.fusable_head))

@@ -84,7 +84,7 @@ def ready_to_trim(
     pad_id: int | None,
     widest: RowLength | None = None,  # If given, lengths are put on the grid, up to these or the batch's own
 ) -> Batch:
-    """`batch`, with the columns that each of its rows needs, if that is known."""
+    """Return `batch` with a record of the columns that each row needs, if that can be known."""
     if not _is_familiar(batch):
         return batch
     input_ends, inputs_are_regular = _input_columns(batch, pad_id)

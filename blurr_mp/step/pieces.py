@@ -56,7 +56,7 @@ def _has_int8_layer(module: nn.Module) -> bool:
 
 
 def mlps_of(block: nn.Module) -> list[nn.Module]:
-    """The parts of `block` that can take a row in pieces. Ask before any override is in place."""
+    """Return the parts of `block` that can take a row in pieces. Call it before any `forward` is overridden."""
     parts = [part for child in block.children() for part in (child if isinstance(child, nn.ModuleList) else [child])]
     candidates = [part for part in parts if takes_one_argument(type(part).forward) and not _has_int8_layer(part)]
     return [part for part in candidates if _treats_tokens_alone(part, describe(part))]
@@ -89,7 +89,7 @@ def in_pieces(
     n_tokens: int,  # The most in one piece
     within_checkpoint: Callable[[], AbstractContextManager[object]],  # Entered for each run of a piece
 ) -> Callable[..., Tensor]:
-    """A `forward` with the same result."""
+    """Return a version of `forward` that takes `n_tokens` tokens at a time, and gives the same result."""
 
     def both_runs() -> tuple[AbstractContextManager[object], AbstractContextManager[object]]:
         return within_checkpoint(), within_checkpoint()

@@ -21,7 +21,7 @@ __all__ = []
 # %% ../../nbs/step/precision.ipynb #9fd37bd6
 @dataclass(frozen=True)
 class Precision:
-    """The types of one job."""
+    """Says in which floating-point types one job computes and keeps its weights."""
 
     autocast: torch.dtype | None = None
 
@@ -82,7 +82,7 @@ PRECISIONS = {"fp32": FP32, "bf16": Precision(torch.bfloat16), "fp16": Precision
 
 
 def promote(core: nn.Module, names: Iterable[str]) -> None:
-    """Convert the weights `names` to fp32, where they lie."""
+    """Convert the weights `names` to fp32, on the devices where they are."""
     for name in names:
         param = core.get_parameter(name)
         param.grad = None

@@ -51,7 +51,7 @@ def is_adapted(module: nn.Module) -> bool:
 
 
 def widths(layer: Any) -> tuple[int, int]:
-    """Of the input and the output of a linear layer, or of an adapted one."""
+    """Return the widths of the input and the output of a linear layer, with or without an adapter."""
     return (layer.in_features, layer.out_features) if hasattr(layer, "in_features") else (layer.nx, layer.nf)
 
 # %% ../../nbs/step/probing.ipynb #9bcb592e
@@ -84,7 +84,7 @@ def describe(module: nn.Module) -> Description | None:
 
 @cache
 def takes_one_argument(forward: Callable[..., Any]) -> bool:
-    """Of the `forward` of a class."""
+    """Whether a class's `forward` takes exactly one argument besides `self`."""
     return len(inspect.signature(forward).parameters) == 2
 
 # %% ../../nbs/step/probing.ipynb #9c190b09
@@ -123,7 +123,7 @@ def stand_in(module: nn.Module) -> Any:
 
 # %% ../../nbs/step/probing.ipynb #e3a643d2
 def sample(width: int) -> Tensor:
-    """Two rows of five tokens."""
+    """Return an input of two rows of five tokens, whose magnitudes differ widely."""
     sizes = torch.logspace(-5, 4, 10, dtype=torch.float32, device="cpu").view(2, 5, 1)
     return (made_up(2, 5, width) + 0.5) * sizes
 

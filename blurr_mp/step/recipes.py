@@ -67,7 +67,10 @@ _Edge = tuple[Any, int]  # A node of the graph, and one of its outputs
 
 
 def _edge(tensor: Tensor) -> _Edge:
-    """The node is None for a view that was made without gradients, as within a custom function's `forward`."""
+    """Return the tensor's edge in the autograd graph.
+
+    The node is None for a view that was made without gradients, as within a custom function's `forward`.
+    """
     if tensor.grad_fn is None and not is_view(tensor):
         return get_gradient_edge(tensor).node, 0
     return tensor.grad_fn, tensor.output_nr
@@ -94,7 +97,10 @@ class _Source:
         self.alias.data = tensor.new_empty(0)  # It still counts the writes to `tensor`, and does not keep its memory.
 
     def holds_for(self, tensor: Tensor, is_copy: bool) -> bool:
-        """A write without gradients leaves no node in the graph. A copy has its own count of writes."""
+        """Whether the recipe still gives `tensor`, which it does not after a write in place.
+
+        A write without gradients leaves no node in the graph, and a copy has its own count of writes.
+        """
         is_written = writes_to(self.alias) != self.writes or (is_copy and writes_to(tensor) > 0)
         return not is_written and tensor.device == self.alias.device
 
@@ -106,7 +112,7 @@ class _Source:
 
 
 class Recipes:
-    """Those of one forward pass."""
+    """The recipes of one forward pass."""
 
     def __init__(self) -> None:
         self._sources: dict[_Edge, _Source] = {}
@@ -127,7 +133,10 @@ class Recipes:
         return source is not None and source.is_used
 
     def _source_of(self, tensor: Tensor) -> _Source | None:
-        """A second conversion would round the values again, so the way back passes at most one."""
+        """Find the tensor with a recipe that `tensor` was made from.
+
+        The way back passes at most one conversion of type, since a second would round the values again.
+        """
         edge, is_converted = _edge(tensor), False
         while edge not in self._sources:
             node = edge[0]

@@ -25,7 +25,7 @@ __all__ = []
 
 # %% ../../nbs/step/router_loss.ipynb #8409e164
 def router_sums(logits: Tensor, weights: Tensor, top_k: int) -> Tensor:
-    """For one router's `logits`. `weights` is 1 for each token and 0 for padding."""
+    """Return the sums that the loss needs from one router's `logits`. `weights` is 1 for a token and 0 for padding."""
     probabilities = logits.reshape(len(weights), -1).softmax(-1)
     chosen = probabilities.topk(top_k).indices
     counts = torch.zeros_like(probabilities, dtype=torch.float32).scatter_(1, chosen, 1.0)
@@ -34,7 +34,7 @@ def router_sums(logits: Tensor, weights: Tensor, top_k: int) -> Tensor:
 
 
 def balance(sums: Tensor) -> Tensor:
-    """The loss before its coefficient."""
+    """Return the load-balancing loss, before it is multiplied by its coefficient."""
     shares, probabilities = (sums[:-1] / sums[-1].clamp(min=1)).view(2, -1)
     return torch.sum(shares * probabilities) * len(shares)
 
@@ -77,7 +77,7 @@ def loss_coefficient(core: Any) -> float | None:
 
 
 def find_routers(core: Any) -> Routers | None:
-    """None unless the model's auxiliary loss is the usual one."""
+    """Return the model's routers, or None unless its auxiliary loss is the usual load-balancing one."""
     function, coefficient = balancing_function(core), loss_coefficient(core)
     if function is None or coefficient is None or core.config.is_encoder_decoder or not _is_the_usual_loss(function):
         return None
@@ -111,7 +111,7 @@ class _Attach(torch.autograd.Function):
 
 # %% ../../nbs/step/router_loss.ipynb #ec1e9ca0
 class RouterLoss:
-    """The routers' loss on one batch."""
+    """Computes the routers' load-balancing loss for one batch."""
 
     def __init__(self, routers: Routers) -> None:
         self.routers = routers
@@ -122,7 +122,10 @@ class RouterLoss:
 
     @contextmanager
     def watching(self, blocks: Iterable[nn.Module]) -> Iterator[None]:
-        """Wraps the passes. Enter it after the block transforms, so that it is outside their checkpoints."""
+        """Record the routers' outputs during the passes.
+
+        Enter it after the block transforms, so that it is outside their checkpoints.
+        """
         with ExitStack() as stack:
             for router, index in self.routers.outputs.items():
                 stack.callback(router.register_forward_hook(partial(self._keep_logits, index)).remove)
@@ -132,7 +135,7 @@ class RouterLoss:
 
     @contextmanager
     def counting(self, micro_batch: Batch) -> Iterator[None]:
-        """Wraps one call of the model."""
+        """Wrap one call of the model, so that the routers count the tokens of `micro_batch` and not its padding."""
         mask = micro_batch.inputs.get("attention_mask")
         weights = torch.ones(micro_batch.sizes[:2]) if mask is None else mask.float()
         token = _current.set(_Pass((torch.zeros_like(weights) if micro_batch.is_filler else weights).flatten()))
@@ -165,7 +168,7 @@ class RouterLoss:
         return attached if isinstance(output, Tensor) else (attached, *output[1:])
 
     def own_sums(self, device: torch.device) -> Tensor:
-        """Of all that has run in this process so far."""
+        """Return the sums of all micro-batches that have run in this process so far."""
         none = torch.zeros(2 * self.routers.n_experts + 1, device=device)
         return sum((sums.to(device) for sums in self._sums.values()), none)
 
@@ -173,11 +176,11 @@ class RouterLoss:
         return self.own_sums(device) if self.totals is None else self.totals.to(device)
 
     def value(self, device: torch.device) -> Tensor:
-        """The loss. It has a graph if the sums were taken with gradients on and without a `scale`."""
+        """Return the loss. It has a graph if the sums were taken with gradients on and without a `scale`."""
         return self.routers.coefficient * balance(self._totals_on(device))
 
     def _gradient_on(self, device: torch.device) -> Tensor:
-        """Of `scale` times the loss, by any one block's sums."""
+        """Return the gradient of `scale` times the loss with respect to any one block's sums."""
         if device not in self._gradients:
             assert self.scale is not None
             totals, n_experts = self._totals_on(device), self.routers.n_experts

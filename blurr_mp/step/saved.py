@@ -33,6 +33,6 @@ class Saved:
         self._holder = _Save.apply(_ANCHOR, tensor)
 
     def read(self) -> Tensor:
-        """Under a checkpoint, at most once in each backward pass."""
+        """Return the tensor. Under a checkpoint, this may be called only once in each backward pass."""
         tensor: Tensor = self._holder.grad_fn.saved_tensors[0]
         return tensor.detach()

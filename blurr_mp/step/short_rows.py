@@ -29,7 +29,7 @@ def _labelled(batch: Batch) -> Tensor | None:
 
 
 def few_rows(batch: Batch, most: int, group_size: int) -> Batch:
-    """Three whole rows, or two groups of rows, and at most `most`. A batch that has fewer is repeated."""
+    """Take three whole rows or two groups of rows, but no more than `most`. A batch that has fewer is repeated."""
     count = min(most, len(LENGTHS) if group_size == 1 else 2 * group_size)
     order = list(range(len(batch.rows)))
     if group_size == 1 and (labelled := _labelled(batch)) is not None:
@@ -70,7 +70,7 @@ def can_shorten(batch: Batch) -> bool:
 
 
 def shortened(batch: Batch, pad_id: int | None, *, ignores_padding: bool) -> Batch:
-    """`batch`, with a few tokens in each row."""
+    """Return `batch` with only a few tokens in each row."""
     inputs: dict[str, Any] = dict(batch.inputs)
     lengths = list(islice(cycle(LENGTHS), len(batch.rows)))
     mask = inputs.get("attention_mask")

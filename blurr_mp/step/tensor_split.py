@@ -34,15 +34,15 @@ class TensorGroup:
         self.rank, self.size = rank, size
 
     def enter(self, tensor: Tensor) -> Tensor:
-        """The same values; their gradient is summed over the ranks."""
+        """Return the same values. In the backward pass, their gradient is summed over the ranks."""
         return tensor
 
     def leave(self, tensor: Tensor) -> Tensor:
-        """The sum over the ranks; its gradient passes unchanged."""
+        """Return the sum over the ranks. In the backward pass, its gradient passes unchanged."""
         return tensor
 
     def stack(self, tensor: Tensor) -> Tensor:
-        """Every rank's `tensor`, without a gradient."""
+        """Return every rank's `tensor`, stacked and without a gradient."""
         return torch.stack([tensor.detach()] * self.size)
 
     def join(self, tensor: Tensor, total: int) -> Tensor:
@@ -54,7 +54,7 @@ class TensorGroup:
 
 # %% ../../nbs/step/tensor_split.ipynb #d3465c38
 def vocabulary_modules(core: Any, structure: Structure, ranks: int) -> list[nn.Module]:
-    """The embeddings and the head, if they can be cut. Adapted ones stay whole."""
+    """Return the embeddings and the head, if they can be sliced. Those with adapters stay whole."""
     embedding, head = core.get_input_embeddings(), core.get_output_embeddings()
     head_is_last = head is core.get_submodule(structure.units[-1].name)
     head_is_plain = head is None or (type(head) is nn.Linear and head_is_last)
@@ -71,7 +71,7 @@ def vocabulary_modules(core: Any, structure: Structure, ranks: int) -> list[nn.M
 
 
 class VocabularySplit:
-    """The embeddings and the head, each cut into runs of tokens."""
+    """Divides the embeddings and the head between the ranks, so that each has a range of the vocabulary."""
 
     def __init__(self, core: Any, structure: Structure, group: TensorGroup) -> None:
         self.group = group

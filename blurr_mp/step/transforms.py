@@ -49,7 +49,7 @@ class Recompute(IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class StepSetup:
-    """How one step is to run."""
+    """Says how each block runs during one step."""
 
     fused_head: nn.Linear | None = None  # The head, if the loss does its work
     fuses_layers: bool = False  # Whether norms, activations and LoRA layers run as fewer kernels
@@ -90,7 +90,7 @@ class _Reusable:
 
 
 def _weakly(make_context: Callable[[], Context]) -> Callable[[], Context]:
-    """For an override, which the context refers to in turn. That cycle would keep a step's tensors beyond its end."""
+    """Refer to `make_context` weakly, to avoid a cycle with the override that would keep a step's tensors alive."""
     reference = weakref.ref(make_context)
     return lambda: _Reusable(cast(Callable[[], Context], reference()))
 
@@ -115,7 +115,7 @@ def recompute_cheap_layers(block: nn.Module, number: int, setup: StepSetup) -> C
 
 
 def checkpoint_mlp(block: nn.Module, number: int, setup: StepSetup) -> Context:
-    """Keep only the input of the block's MLP. Attention, which is dear on long rows, does not run again."""
+    """Keep only the input of the block's MLP. Attention, which is costly on long rows, does not run again."""
     if not _recomputes_part(Recompute.MLP, number, setup):
         return nullcontext()
     within_checkpoint = _weakly(setup.within_checkpoint)
@@ -124,7 +124,7 @@ def checkpoint_mlp(block: nn.Module, number: int, setup: StepSetup) -> Context:
 
 
 def run_mlp_in_pieces(block: nn.Module, number: int, setup: StepSetup) -> Context:
-    """Never hold the widest activations of a long row whole."""
+    """Run the block's MLP in pieces, so that the widest activations of a long row are never held whole."""
     if setup.mlp_tokens is None or not _is_recomputed(block, number, setup):
         return nullcontext()
     within_checkpoint = _weakly(setup.within_checkpoint)
@@ -178,7 +178,7 @@ def checkpoint_block(block: nn.Module, number: int, setup: StepSetup) -> Context
 
 
 def send_input_to_host(block: nn.Module, number: int, setup: StepSetup) -> Context:
-    """Keep not even the input of a checkpointed block on its device."""
+    """Offload the input of a checkpointed block to CPU memory."""
     return input_on_host(block) if number in setup.inputs_on_host and torch.is_grad_enabled() else nullcontext()
 
 # %% ../../nbs/step/transforms.ipynb #707f937f

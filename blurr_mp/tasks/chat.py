@@ -26,7 +26,7 @@ __all__ = []
 
 # %% ../../nbs/tasks/chat.ipynb #f8888d0d
 def answer_lesson(prompt: Prompt, answer: Content | None, turns: Turns | None) -> Lesson:
-    """`prompt` and its `answer`, which is to be learnt. Without one, the prompt's own answers are."""
+    """Return the lesson of `prompt` and its `answer`. Without an answer, the prompt's own replies are learnt."""
     if isinstance(prompt, str):
         if not isinstance(answer, str):
             raise ValueError("It is a plain text. Give a list of messages, or name the answers' column with label_col.")
@@ -89,7 +89,7 @@ def with_doubts(fields: dict[str, list[Any]], part: Part, tokenizer: Any) -> dic
 
 # %% ../../nbs/tasks/chat.ipynb #28cc332d
 class Chat(Dialogue):
-    """Conversations, or prompts with their completions."""
+    """The task "chat": learn the replies in conversations, or the completions of prompts."""
 
     name = "chat"
     default_columns = ("messages",)
@@ -111,7 +111,10 @@ class Chat(Dialogue):
 
     @classmethod
     def key_choices(cls, keys: Sequence[Key]) -> list[Sequence[Key]]:
-        """The loaders' own defaults serve too, but a table with those columns is not recognised as chat."""
+        """Return the sets of columns to look for.
+
+        The loaders' own defaults serve too, but a table with those columns is not recognised as chat.
+        """
         choices = super().key_choices(keys)
         if len(choices) > 1:
             return [*choices, ("text", "label"), ("input", "output")]

@@ -37,7 +37,7 @@ def class_metrics(loss: Loss) -> list[Any]:
 
 # %% ../../nbs/tasks/classification.ipynb #523ce9ad
 class Classification(RowTask, TaskWithClasses):
-    """Texts with one class each."""
+    """The task "classification": predict one class for each text."""
 
     name = "classification"
 

@@ -174,7 +174,7 @@ class Dialogue(_WithLayouts):
         return [row for sample in samples for row in cut_rows(sample, self.encoder)]
 
     def _as_trained(self, prompt: Prompt) -> Prompt:
-        """To a model that was trained on messages, a plain text is the user's."""
+        """Turn a plain text into the user's message, if the model was trained on messages."""
         return Conversation(as_messages(prompt, "user")) if self.has_messages and isinstance(prompt, str) else prompt
 
     def encode_prompts(self, prompts: Sequence[Prompt]) -> dict[str, list[Any]]:

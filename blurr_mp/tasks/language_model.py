@@ -61,7 +61,7 @@ class LanguageModel(Task):
         return token_metrics()
 
     def sample_text(self, learn: Learner, prompt: str) -> str:
-        """A short text generated for `prompt`. Small models repeat themselves, so repeats are barred."""
+        """Generate a short text for `prompt`. Small models repeat themselves, so repeats are prevented."""
         positions = getattr(core_of(learn.model).config, "max_position_embeddings", None)
         length = min(40, positions // 2) if positions else 40
         (text,) = learn.generate([prompt], max_new_tokens=length, no_repeat_ngram_size=3)

@@ -65,7 +65,7 @@ def _flag_count(rows: Iterable[list[str]]) -> int:
 # %% ../../nbs/tasks/multi_label.ipynb #a4328837
 @dataclass
 class MultiLabel(RowTask, TaskWithClasses):
-    """Texts with any number of classes each."""
+    """The task "multi_label": predict any number of classes for each text."""
 
     label_delim: str | None = None  # What parts the labels in a text; detected if None
 

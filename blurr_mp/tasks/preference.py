@@ -65,7 +65,7 @@ def _why_dropped(chosen: Labelled, rejected: Labelled, max_length: int | None) -
 
 # %% ../../nbs/tasks/preference.ipynb #f5d66c3d
 class Preference(Dialogue):
-    """Prompts, each with a better and a worse answer."""
+    """The task "preference": learn to prefer the better of two answers to each prompt."""
 
     name = "preference"
     default_columns = ("prompt", "chosen", "rejected")
@@ -79,7 +79,7 @@ class Preference(Dialogue):
 
     @classmethod
     def column_keys(cls, text_col: Key | None, label_col: Key | None) -> list[Key]:
-        """`text_col` names the prompt, and `label_col` the chosen answer."""
+        """Return the columns to read. `text_col` names the prompt, and `label_col` the chosen answer."""
         prompt, chosen, rejected = cls.default_columns
         return [text_col if is_given(text_col) else prompt, label_col if is_given(label_col) else chosen, rejected]
 

@@ -114,7 +114,7 @@ _BLANK = {name: [] for name in _FIELDS} | {"row": 0, "truncated": False, "droppe
 
 @dataclass
 class QuestionAnswering(Task):
-    """Questions whose answers are stretches of their contexts."""
+    """The task "question_answering": find the answer to each question within its context."""
 
     stride: int | None = None  # Tokens that neighbouring windows share; a quarter of `max_length`, and at most 128
     max_answer_length: int | None = None  # In tokens; that of the longest in training, and at least 30
@@ -153,7 +153,7 @@ class QuestionAnswering(Task):
 
     @classmethod
     def column_keys(cls, text_col: Keys | None, label_col: Key | None) -> list[Key]:
-        """`text_col` names the question's column, or that and the context's."""
+        """Return the columns to read. `text_col` names the question's column, or that and the context's."""
         texts = as_keys(text_col) if is_given(text_col) else []
         if len(texts) > 2:
             raise ValueError(f"text_col is {text_col!r}; give two columns, the question's and the context's.")

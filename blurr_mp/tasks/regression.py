@@ -36,7 +36,7 @@ def _commonest_width(sources: Sequence[Dataset]) -> int:
 
 
 class Regression(RowTask):
-    """Texts with numbers to predict."""
+    """The task "regression": predict one or more numbers for each text."""
 
     name = "regression"
     target_type = "float32"

@@ -132,7 +132,7 @@ class Replier:
         return Reply(shown_prompt, text.strip() if self.has_messages else text, ids, logits)
 
     def replies(self, **given: Any) -> list[Reply]:
-        """`given` are options of transformers' `generate`."""
+        """Generate a reply to each prompt. `given` are options of transformers' `generate`."""
         replies = []
         for inputs in prompt_batches(self.learn, self.rows, self.encoder):
             width = inputs["input_ids"].shape[1]

@@ -52,7 +52,7 @@ def check_encoder_decoder(hf_model: nn.Module) -> None:
 
 # %% ../../nbs/tasks/seq2seq.ipynb #6b1c51a4
 class Seq2Seq(LanguageModel):
-    """Pairs of a text and its target text, for an encoder-decoder."""
+    """The task "seq2seq": write a target text for each input text, with an encoder-decoder."""
 
     name = "seq2seq"
     token_target = "target"

@@ -206,7 +206,7 @@ def _describe(entities: Iterable[tuple[str, str]]) -> str:
 
 # %% ../../nbs/tasks/token_classification.ipynb #9af97268
 class TokenClassification(TaskWithClasses):
-    """Lists of words, with a tag for each word."""
+    """The task "token_classification": predict a tag for each word."""
 
     name = "token_classification"
     default_columns = COLUMNS
@@ -226,7 +226,7 @@ class TokenClassification(TaskWithClasses):
         return [as_text(item) if isinstance(item, str) else as_text(item) or None for item in _items(cell)]
 
     def test_cells(self, item: Any, labelled: bool) -> Sequence[object]:
-        """A text or a list of words; or else a pair of words and their tags."""
+        """Return the cells of a test item: a text, a list of words, or a pair of words and their tags."""
         cells = super().test_cells(item, labelled)
         if labelled or (len(cells) and pd.api.types.is_list_like(cells[0])):
             return cells

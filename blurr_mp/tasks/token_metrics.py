@@ -36,18 +36,27 @@ class _TokenMetric(StatisticsMetric):
 
 # %% ../../nbs/tasks/token_metrics.ipynb #8fc57ed8
 class TokenAccuracy(_TokenMetric):
-    """The share of target tokens that the model ranks first."""
+    """A metric for language models: the fraction of target tokens that the model predicts correctly.
+
+    Every target token counts equally, whatever the length of its row. Positions whose label is -100 are left out.
+    """
 
     @property
     def value(self) -> float | None:
+        """The accuracy so far, from 0 to 1, or None if there has been no target token."""
         return self.correct / self.tokens if self.tokens else None
 
 
 class TokenPerplexity(_TokenMetric):
-    """The exponential of the mean log loss of all target tokens, without label smoothing."""
+    """A metric for language models: the perplexity of the target tokens. Lower is better.
+
+    It is the exponential of the mean cross entropy of all target tokens, without label smoothing. Positions whose label
+    is -100 are left out.
+    """
 
     @property
     def value(self) -> float | None:
+        """The perplexity so far, or None if there has been no target token."""
         if not self.tokens:
             return None
         mean = self.log_loss / self.tokens

@@ -39,7 +39,7 @@ class Finding(NamedTuple):
 
     @classmethod
     def judged(cls, passed: bool, text: str, remedy: str) -> Finding:
-        """The `remedy` is shown only with a failure."""
+        """Return a finding that has passed or failed. The `remedy` is shown only with a failure."""
         return cls("ok", text) if passed else cls("FAILED", f"{text} {remedy}")
 
     @classmethod

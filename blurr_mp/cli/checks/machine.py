@@ -65,7 +65,7 @@ def _driver_facts() -> Iterator[str]:
 
 
 def describe_software() -> dict[str, str]:
-    """Each line of the report's head, by its label."""
+    """Return the lines at the head of the report, each under its label."""
     memory = format_bytes(psutil.virtual_memory().total)
     settings = [f"{name}={without_private(os.environ[name])}" for name in _VARIABLES if name in os.environ]
     return {
@@ -93,7 +93,7 @@ def describe_device(device: torch.device) -> str:
 
 
 def describe_peer_access(devices: list[torch.device]) -> str | None:
-    """Which pairs copy directly. None if there is no pair, or no way to ask."""
+    """Say how many pairs of devices copy directly. Return None if there is no pair, or no way to ask."""
     pairs = list(permutations([device.index for device in devices if device != CPU], 2))
     can_access = getattr(torch.get_device_module(devices[0]), "can_device_access_peer", None)
     if not pairs or can_access is None:

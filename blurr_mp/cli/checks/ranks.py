@@ -37,7 +37,7 @@ _TIMED_BYTES = 2**24
 
 
 def _pairs(machines: Sequence[int]) -> list[tuple[int, int]]:
-    """`machines` has the number of each rank's machine."""
+    """Return the pairs of ranks whose links are tried. `machines` has the number of each rank's machine."""
     ranks = range(len(machines))
     return [
         (one, other)
@@ -67,7 +67,7 @@ class _Links:
             dist.recv(tensor, source, self.group)
 
     def _arrives(self, source: int, target: int, n_bytes: int) -> bool:
-        """On the source it is always true."""
+        """Send a pattern from `source` to `target`, and say whether it arrived intact. The source always says yes."""
         pattern = self._pattern(source, target, n_bytes)
         tensor = (pattern if self.world.rank == source else ~pattern).to(self.world.device)
         self._pass(tensor, source, target)

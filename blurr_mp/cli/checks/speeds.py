@@ -63,7 +63,7 @@ def matrix_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def copy_rate(source: torch.device, target: torch.device) -> float:
-    """Bytes a second. The host's side of a link is pinned, as offloaded state is."""
+    """Measure a link in bytes a second. The CPU's side is pinned, as offloaded state is."""
 
     def filled(n_bytes: int, device: torch.device) -> torch.Tensor:
         return torch.ones(n_bytes // 4, device=device, pin_memory=device == CPU and source != target)
@@ -100,7 +100,7 @@ def launch_seconds(device: torch.device) -> float:
 
 # %% ../../../nbs/cli/checks/speeds.ipynb #b68b07c2
 def device_rates(device: torch.device) -> dict[str, float]:
-    """Under the names of `Speeds`."""
+    """Measure a device's speeds, and return them under the names that `Speeds` has for them."""
     rates = {"fp32_flops": matrix_flops(device, torch.float32)}
     for dtype in (torch.float16, torch.bfloat16):
         with suppress(RuntimeError):  # The device lacks the type.

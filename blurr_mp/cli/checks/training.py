@@ -37,7 +37,7 @@ _LEARNING_RATE = 0.01
 
 
 def trial_model(n_blocks: int, heads: int) -> Any:
-    """On the CPU, and the same on every call."""
+    """Return a small Llama model on the CPU, with the same random weights on every call."""
     width = 16 * heads
     config = LlamaConfig.from_dict(
         {

@@ -132,7 +132,7 @@ class _PlacedEngine(Engine):
         self.overhead, self.admission = overhead, admission
 
     def _arrange(self, execution: Execution, request: Request) -> None:
-        """Put the weights where the plan wants them."""
+        """Move the weights to the devices that the plan gives them."""
         stages = dict(zip((unit.name for unit in self.structure.units), execution.stages, strict=False))
         placement = Placement(self.placement.devices, stages)
         if waiting := execution.savings.waiting:
@@ -146,7 +146,7 @@ class _PlacedEngine(Engine):
                 pin(self.core.get_submodule(name), placement.device_of(name))
 
     def _will_be_fusable(self) -> bool:
-        """Whether the loss is sure to be with the head, wherever the plan puts that."""
+        """Whether the loss is sure to be on the head's device, wherever the plan puts the head."""
         is_with_head = self.chosen_loss_device is None or (self.map_is_fixed and self.loss_device == self.head_device)
         return is_with_head and self.shortcuts.allows(Shortcut.FUSED_HEAD)
 
@@ -173,7 +173,7 @@ class _PlacedEngine(Engine):
 
 # %% ../../../nbs/engines/one_process/engine.ipynb #1d755440
 class OneProcessEngine(_PlacedEngine):
-    """Drives all of a model's devices from one thread."""
+    """Trains a model on all of its devices from one process and one thread."""
 
     @property
     def _execution(self) -> Execution:
@@ -272,7 +272,7 @@ class OneProcessEngine(_PlacedEngine):
         return [run.outcome for run in runs if run.outcome is not None]
 
     def _count_routes(self, micro_batches: list[Batch], scoring: Scoring, router_loss: RouterLoss) -> None:
-        """The pass that tells the routers' loss its totals before the first backward pass needs them."""
+        """Count each expert's tokens in an extra forward pass, since the routers' loss needs the totals first."""
         with torch.no_grad(), keeping_device_generators(self.devices):
             self._pass(micro_batches, replace(scoring, scale=None, keeps_logits=False), router_loss)
         router_loss.totals = router_loss.own_sums(self.loss_device)

@@ -36,7 +36,11 @@ def _balanced(core: Any, structure: Structure, devices: list[torch.device], dtyp
 
 
 def split_model(core: Any, device_map: DeviceMap | None, dtype: torch.dtype | None = None) -> None:
-    """Place `core`. Without a map it stays where it was put, by this library or by accelerate, or else is balanced."""
+    """Put `core` on its devices.
+
+    Without a map, a model that this library or accelerate has placed stays where it is, and any other is balanced over
+    all devices.
+    """
     structure = read_structure(core)
     wanted = read_map(core, structure, "auto" if device_map is None else device_map)
     if isinstance(wanted, Placement):
@@ -59,12 +63,19 @@ def parallelize(
     hf_model: Any,  # A transformers or PEFT model
     device_map: DeviceMap = "auto",  # "auto", a list of devices, `{device: [blocks]}` or `{module name: device}`
 ) -> Any:
-    """Split `hf_model` over devices in place, and return it. Its `forward` and `generate` work as before."""
+    """Split a model over several devices, without a `Learner`, and return it.
+
+    The model is changed in place, and its `forward` and `generate` work as before. Each device holds some of the
+    transformer blocks, and the devices take turns. To train with all of them busy at once, use `ModelParallelCallback`.
+
+    Raises `ValueError` if the device map is not valid or the model cannot be split, and `torch.OutOfMemoryError` if the
+    weights do not fit.
+    """
     split_model(core_of(hf_model), device_map)
     return hf_model
 
 
 def deparallelize(hf_model: Any) -> Any:
-    """Bring `hf_model` back to the CPU as a plain model, and return it."""
+    """Undo `parallelize`: move `hf_model` back to the CPU as a plain transformers model, and return it."""
     unplace(core_of(hf_model))
     return hf_model

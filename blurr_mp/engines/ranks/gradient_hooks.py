@@ -21,14 +21,14 @@ __all__ = []
 
 # %% ../../../nbs/engines/ranks/gradient_hooks.ipynb #ce7a5cdb
 class GradientHooks:
-    """The user's hooks on the weights of one partition. Make it before the weights are sharded."""
+    """Calls the user's gradient hooks on one rank's weights. It must be made before the weights are sharded."""
 
     def __init__(self, partition: Partition) -> None:
         self.partition, self.core, self.world = partition, partition.core, partition.world
         self._originals = dict(self.core.named_parameters())  # Sharding replaces them, and leaves their hooks behind.
 
     def hooked(self) -> list[str]:
-        """The weights that train and have a hook on this rank."""
+        """Return the names of the trainable weights that have a gradient hook on this rank."""
         return [
             name
             for name, param in self.core.named_parameters()
@@ -40,7 +40,10 @@ class GradientHooks:
 
     @contextmanager
     def called_afterwards(self) -> Iterator[None]:
-        """Wraps one batch's passes and the exchange of its gradients, on all ranks. Earlier gradients are complete."""
+        """Wrap one batch's passes and gradient exchange, and then call the hooks on the whole gradients.
+
+        All ranks must enter it, and the gradients of earlier batches must be complete.
+        """
         first_with_hook: dict[str, int] = {}
         for rank, names in enumerate(self.world.everyones(self.hooked())):
             first_with_hook = dict.fromkeys(names, rank) | first_with_hook
@@ -72,7 +75,10 @@ class GradientHooks:
                 local_part(param.grad).copy_(self.partition.own_part(name, whole))
 
     def _whole_gradient(self, name: str, param: Tensor) -> Tensor:
-        """The sum of the ranks' parts, each put in its place by the backward pass of taking that part."""
+        """Assemble a weight's whole gradient from the parts that the ranks hold.
+
+        Each part is put in its place by the backward pass of taking that part, and the results are summed.
+        """
         partition = self.partition
         whole = torch.zeros(partition.shares[name].shape, dtype=param.dtype, device=self.world.device)
         if param.grad is not None:

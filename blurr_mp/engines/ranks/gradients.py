@@ -22,7 +22,7 @@ __all__ = []
 
 # %% ../../../nbs/engines/ranks/gradients.ipynb #d0765dde
 class Gradients:
-    """The exchanges that complete one rank's gradients."""
+    """Exchanges one rank's gradients with the other ranks, so that they become those of the whole batch."""
 
     def __init__(self, partition: Partition) -> None:
         self.partition = partition
@@ -40,7 +40,7 @@ class Gradients:
         bucket_bytes: float,
         steps: bool,  # Whether the optimizer steps next
     ) -> Iterator[None]:
-        """Wraps a batch's backward passes."""
+        """Wrap a batch's backward passes, and exchange the gradients if the optimizer `steps` next."""
         if self.are_summed:
             self._unsum()
         with self._averaging(micro_batches, fused_head, bucket_bytes) if steps else nullcontext():
@@ -49,7 +49,7 @@ class Gradients:
             self._sum()
 
     def complete(self, bucket_bytes: float) -> None:
-        """Exchange what earlier batches have left, if that has not been done."""
+        """Exchange the gradients that earlier batches have accumulated, if that has not been done."""
         if not self.are_summed:
             with self.exchanging(0, fused_head=None, bucket_bytes=bucket_bytes, steps=True):
                 pass
@@ -82,7 +82,7 @@ class Gradients:
         self.are_summed = True
 
     def _unsum(self) -> None:
-        """A callback may have put the step off. What was summed then must not count once for each copy now."""
+        """Undo the sum if a callback has put off the step, so that the next does not count it once for each copy."""
         for name, param in self._trainable().items():
             if param.grad is not None:
                 for group in self.partition.summing_groups(name):
@@ -90,7 +90,7 @@ class Gradients:
         self.are_summed = False
 
     def norm(self, norm_type: float) -> Tensor:
-        """Of the whole model's gradient, with each element counted once."""
+        """Return the norm of the whole model's gradient, with each element counted once."""
         partition, is_maximum = self.partition, norm_type == torch.inf
         total = torch.zeros((), device=partition.world.device)
         for name, param in partition.own_parameters():

@@ -29,7 +29,7 @@ def convert_later(core: nn.Module, dtype: torch.dtype) -> None:
 
 
 def check_layout(layout: Layout | None) -> None:
-    """Refuse a layout for another number of processes."""
+    """Refuse a layout that needs a different number of processes than were started."""
     if layout is not None and layout.ranks != (ranks := launched_ranks()):
         raise ValueError(
             f"The layout {layout} needs {layout.ranks} ranks, and there {'is' if ranks == 1 else 'are'} "

@@ -21,7 +21,7 @@ _LIBRARIES = {"blurr_mp", "fastai", "fastcore", "torch", "contextlib"}
 
 
 def _line_of_the_script() -> str:
-    """The innermost call that the user's own code made."""
+    """Return the file and the line of the innermost call that the user's own code made."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
@@ -49,7 +49,10 @@ def digest(text: str) -> int:
 
 
 def meet(group: ProcessGroup, purpose: str, numbers: Sequence[int] = ()) -> list[int]:
-    """Wait for all ranks, and return the largest of each of their `numbers`. Another purpose raises `ValueError`."""
+    """Wait for all ranks, and return the largest of each of their `numbers`.
+
+    Raises `ValueError` if another rank has come for a different `purpose`.
+    """
     assert len(numbers) <= _SLOTS
     own = digest(purpose)
     record = torch.tensor([own, -own, *numbers, *[0] * (_SLOTS - len(numbers))], device="cpu")

@@ -20,7 +20,7 @@ __all__ = []
 
 # %% ../../../nbs/engines/ranks/reducer.ipynb #88e74d7f
 def chunked(params: Sequence[Tensor], n_bytes: float) -> list[list[Tensor]]:
-    """Runs of parameters of one type, each closed once it has `n_bytes`."""
+    """Group consecutive parameters of one type into chunks, and close each chunk once it has `n_bytes`."""
     chunks: list[list[Tensor]] = []
     filled = 0
     for param in params:
@@ -69,7 +69,7 @@ def _start_transfer(chunk: list[Tensor], group: ProcessGroup) -> _Transfer:
 
 # %% ../../../nbs/engines/ranks/reducer.ipynb #92cfeefb
 class Reduction:
-    """One step's averaging over `group`. `params` are in the order in which backward finishes them."""
+    """Averages one step's gradients over `group`. `params` are in the order in which backward finishes them."""
 
     def __init__(self, params: Sequence[Tensor], group: Any, chunk_bytes: float) -> None:
         self.chunks = chunked(params, chunk_bytes)

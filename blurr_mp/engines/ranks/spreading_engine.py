@@ -43,7 +43,7 @@ __all__ = []
 
 # %% ../../../nbs/engines/ranks/spreading_engine.ipynb #3f3685ab
 def _twin_as_loaded(core: Any) -> Any:
-    """The whole model without data, in the types that it was asked for."""
+    """Return a copy of the whole model without data, in the types that the user asked for."""
     whole, dtype = twin(core), state_of(core).pending_dtype
     for param in whole.parameters():
         if param.dtype == core.dtype:
@@ -52,7 +52,7 @@ def _twin_as_loaded(core: Any) -> Any:
 
 
 def _describe(plan: Plan, request: Request) -> str:
-    """What must be equal on all ranks for their collectives to match."""
+    """Describe everything that must be equal on all ranks for their collectives to match."""
     weights = [
         (name, param.shape, param.dtype, param.requires_grad) for name, param in request.model.named_parameters()
     ]
@@ -71,7 +71,7 @@ def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
 
 # %% ../../../nbs/engines/ranks/spreading_engine.ipynb #48fe2e7a
 class SpreadingEngine(Engine):
-    """The part of the engine that joins the ranks, plans, and spreads the model."""
+    """The part of the engine that connects the ranks, plans the job, and divides the model between them."""
 
     processes: AllRanks
 
@@ -112,7 +112,7 @@ class SpreadingEngine(Engine):
 
     @property
     def layout(self) -> Layout:
-        """The one in force, or before the first plan the one that was asked for."""
+        """The layout in use or, before the first plan, the one that the user asked for."""
         return self.spread.layout if self.spread else self.choices.axes or Layout()
 
     @property
@@ -120,7 +120,7 @@ class SpreadingEngine(Engine):
         return self.spread is None
 
     def refresh(self) -> None:
-        """The ranks' parts never move."""
+        """Do nothing, because a rank's part of the model never moves."""
 
     def whole_model(self) -> Any:
         for param, blank in zip(self.core.parameters(), self._twin.parameters(), strict=True):
@@ -162,7 +162,10 @@ class SpreadingEngine(Engine):
             )
 
     def _own_limits(self) -> Limits:
-        """Once the model is spread its layout is fixed, and each pass checks what concerns `tp`."""
+        """Return the options that this rank rules out.
+
+        Once the model is divided its layout is fixed, and each pass checks for itself what concerns `tp`.
+        """
         limits = limits_of(
             self.core, self.structure, why_not_slice(self.core, self.structure) if self.spread is None else None
         )
@@ -176,7 +179,7 @@ class SpreadingEngine(Engine):
         return limits
 
     def _limits(self) -> Limits:
-        """What any rank rules out, since a hook may exist on one only."""
+        """Return the options that any rank rules out, since a hook may exist on one rank only."""
         by_option = zip(*self.world.everyones(self._own_limits(), "the planning of the job"), strict=True)
         return Limits(*(next(filter(None, reasons), None) for reasons in by_option))
 
@@ -187,7 +190,7 @@ class SpreadingEngine(Engine):
         return self.processes.any(len(self.world.groups) > before)
 
     def _hardware(self, request: Request) -> Hardware:
-        """Every rank is taken to be like the poorest."""
+        """Describe the devices for the planner, as if every rank had as little memory as the one with the least."""
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.world.size))
         ours = [local_part(tensor) for tensor in (*self.core.parameters(), *request.optimizer_state)]
         room = room_on(self.device, ours)

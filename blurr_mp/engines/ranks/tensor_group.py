@@ -105,7 +105,7 @@ class ConnectedTensorGroup(TensorGroup):
         return every
 
     def without_switching(self) -> AbstractContextManager[None]:
-        """Checkpointing keeps its state by thread, so a half must not be left within a checkpointed block."""
+        """Keep the two halves from taking turns, as within a checkpointed block, whose state is kept by thread."""
         return setting(self, "_may_switch", False)
 
     def side_by_side(self, halves: Sequence[Callable[[], _T]]) -> list[_T]:

@@ -28,7 +28,7 @@ __all__ = []
 
 # %% ../../../nbs/engines/ranks/unsplit.ipynb #980d6173
 class _Lend(torch.autograd.Function):
-    """A copy of a weight, whose gradient goes to `receive` and no further."""
+    """Returns a device's copy of a weight, whose gradient goes to `receive` and no further."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, fetch: Callable[[], Tensor], receive: Callable[[Tensor], None]) -> Tensor:
@@ -42,7 +42,7 @@ class _Lend(torch.autograd.Function):
 
 # %% ../../../nbs/engines/ranks/unsplit.ipynb #b69e99dd
 class _Lender:
-    """Lends one model's weights to one device."""
+    """Copies a model's weights from the CPU to one device for as long as they are needed there."""
 
     def __init__(self, core: nn.Module, device: torch.device, dtypes: Mapping[str, torch.dtype]) -> None:
         self.device, self.dtypes = device, dtypes
@@ -58,7 +58,7 @@ class _Lender:
         self.numbers[name] = self.numbers.get(name, 0) + self.fingerprint(grad)
 
     def lend(self, modules: list[nn.Module], undo: ExitStack, *, briefly: bool) -> None:
-        """Until `undo` closes, a copy hides each parameter of `modules`."""
+        """Replace each parameter of `modules` with a copy on the device, until `undo` closes."""
         copies: dict[Tensor, Tensor] = {}
         for module in modules:
             for name, weight in module.named_parameters(recurse=False):
@@ -72,7 +72,7 @@ class _Lender:
                 undo.callback(vars(module).pop, name)
 
     def pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """What autograd keeps of a block's weight is the way to fetch it again."""
+        """Pack a tensor that autograd saves. For a block's weight, only the way to fetch it again is kept."""
         fetch = self._fetchers.get(id(tensor.untyped_storage()))
         if fetch is None:
             kept = tensor.detach()
@@ -101,7 +101,10 @@ def unsplit_path(
     device: torch.device,
     dtypes: Mapping[str, torch.dtype],  # That the weights will have
 ) -> Iterator[PlainPath]:
-    """The weights stay on the host. The buffers move to `device`, where they are about to go anyway."""
+    """Run the whole model on `device` while its weights stay on the CPU.
+
+    The buffers move to `device`, where they are about to go anyway.
+    """
     core = core_of(hf_model)
     lender, blocks = _Lender(core, device, dtypes), [core.get_submodule(unit.name) for unit in structure.blocks]
     in_blocks = {module for block in blocks for module in block.modules()}

@@ -36,7 +36,7 @@ __all__ = []
 # %% ../../../nbs/planning/costs/job_costs.ipynb #09994a36
 @dataclass
 class Resident:
-    """What stays on a device from step to step."""
+    """The bytes that stay on a device from step to step: weights, gradients and optimizer state."""
 
     weights: int = 0
     gradients: int = 0
@@ -55,7 +55,7 @@ class _Weight(NamedTuple):
 
 
 class MicroBatchTime(NamedTuple):
-    """A micro-batch's seconds through the whole model, as a line."""
+    """The seconds that a micro-batch takes through the whole model, as a linear function of its rows."""
 
     first_row: float
     further_row: float
@@ -70,7 +70,7 @@ _NO_SAVINGS = Savings()
 
 
 def _with_input_fetched(cost: UnitCost, n_bytes: int) -> UnitCost:
-    """A block whose input comes back from the host for its backward pass."""
+    """Return the cost of a block whose input is copied back from CPU memory for its backward pass."""
     backward = cost.backward
     return replace(
         cost, backward=replace(backward, peak=backward.peak + n_bytes, first_peak=backward.first_peak + n_bytes)
@@ -78,7 +78,7 @@ def _with_input_fetched(cost: UnitCost, n_bytes: int) -> UnitCost:
 
 
 def _fetched(costs: Sequence[UnitCost], run: list[int]) -> dict[int, int]:
-    """By position, what a unit reads from earlier segments that has not come yet, such as a second kind of mask."""
+    """Return, by position, the bytes that each unit still needs from earlier segments, such as a second mask."""
     found = dict.fromkeys(run, 0)
     present = costs[run[0]].arguments
     for position in run[1:]:
@@ -121,7 +121,7 @@ class Costs:
         return HostUse(self.core, self.structure, self.speeds)
 
     def in_pieces(self, mlp_tokens: int | None) -> Costs:
-        """The costs where a checkpointed block's MLP takes at most so many tokens at once."""
+        """Return the costs if a checkpointed block's MLP takes at most `mlp_tokens` tokens at once."""
         if mlp_tokens == self.mlp_tokens:
             return self
         changed = copy(self)
@@ -145,7 +145,10 @@ class Costs:
         return outweigh and not is_left_alone and can_run_in_pieces(self.core, self.structure.blocks)
 
     def by_position(self, own: Container[int]) -> tuple[list[int], list[int]]:
-        """The bytes of the weights at the positions `own`, and of their gradients. A tied one counts at the last."""
+        """Return the bytes of the weights at the positions `own`, and of their gradients.
+
+        A tied weight counts at its last position.
+        """
         weights, gradients = ([0] * (len(self.structure.units) + 1) for _ in range(2))
         for weight in self._weights:
             if users := [user for user in weight.users if user in own]:
@@ -154,7 +157,7 @@ class Costs:
         return weights, gradients
 
     def chunks(self, own: Container[int], bucket_bytes: int) -> dict[int, int]:
-        """By position, the largest chunk of gradients that is complete after the unit's backward pass."""
+        """Return, by position, the largest chunk of gradients that is complete after the unit's backward pass."""
         found: dict[int, int] = {}
         filled, position = 0, len(self.structure.units)
         for weight in reversed(self._weights):
@@ -169,7 +172,10 @@ class Costs:
     def units(
         self, rows: int, recompute: Recompute = Recompute.NOTHING, *, defers: bool = False, keeps_casts: bool = True
     ) -> list[UnitCost]:
-        """By position, for a micro-batch of `rows`. Unless the step `keeps_casts`, they go with its activations."""
+        """Return the cost of each unit for a micro-batch of `rows`.
+
+        Unless the step `keeps_casts`, the 16-bit copies of the weights are freed with the activations.
+        """
         is_whole = recompute is Recompute.BLOCK
         settings = TraceSettings(
             recompute=recompute,
@@ -189,7 +195,7 @@ class Costs:
 
     @cached_property
     def attention_calls(self) -> list[AttentionCall]:
-        """Those whose kernel PyTorch chooses. One row may need no mask where two do."""
+        """The attention calls whose kernel PyTorch chooses, for one row and for two, as one row may need no mask."""
         if attention_name(self.core) != "sdpa":
             return []
         traces = (self.units(groups * self.job.group_size) for groups in (1, 2))
@@ -207,7 +213,7 @@ class Costs:
 
     @cached_property
     def micro_batch_time(self) -> MicroBatchTime:
-        """From traces of the two smallest micro-batches."""
+        """The time of a micro-batch, estimated from traces of the two smallest."""
         rows = self.job.group_size
         one, two = (sum(cost.seconds for cost in self.units(groups * rows)) for groups in (1, 2))
         further_row = (two - one) / rows
@@ -215,7 +221,7 @@ class Costs:
         return MicroBatchTime(one - further_row * (rows - 1), further_row, launches * self.speeds.launch_seconds)
 
     def resident_bytes(self, offload: bool) -> int:
-        """The weights, gradients and optimizer state of the whole model."""
+        """Return the bytes of the whole model's weights, gradients and optimizer state."""
         return sum(self.weights) + sum(self.gradients) + (0 if offload else self.state_bytes)
 
     @cached_property
@@ -223,16 +229,16 @@ class Costs:
         return self.state_bytes / max(sum(self.gradients), 1)
 
     def state_copies(self, offload: bool) -> float:
-        """How many times its gradient's size a trainable weight has beside it on its device, the gradient included."""
+        """Return the size of a weight's gradient and optimizer state on its device, in multiples of the gradient."""
         return 1 if offload else 1 + self._state_per_gradient
 
     def optimizer_seconds(self, n_bytes: float, offload: bool) -> float:
-        """The optimizer's step on `n_bytes` of gradients."""
+        """Return the seconds of an optimizer step on `n_bytes` of gradients."""
         offloaded = n_bytes * self._state_per_gradient if offload else 0
         return self.job.optimizer.seconds(self.speeds, gradients=n_bytes, offloaded=offloaded)
 
     def residents(self, devices: Sequence[int], n_devices: int) -> list[Resident]:
-        """For each device, given the device of each position. A tied weight counts on every device that uses it."""
+        """Return what stays on each device, given each position's device. A tied weight counts wherever it is used."""
         found = [Resident() for _ in range(n_devices)]
         for weight in self._weights:
             for device in {devices[user] for user in weight.users}:
@@ -255,7 +261,7 @@ class Costs:
         defers: bool = False,
         keeps_casts: bool = True,
     ) -> list[Segment]:
-        """For a micro-batch of `rows`, given the stage of each position."""
+        """Return the segments of a micro-batch of `rows`, given the stage of each position."""
         costs = self._mixed(stages, savings, partial(self.units, rows, defers=defers, keeps_casts=keeps_casts))
         for position in (self.structure.block_positions[block] for block in savings.inputs_on_host):
             costs[position - 1] = costs[position - 1].with_output(saved=False)
@@ -273,7 +279,10 @@ class Costs:
     def _mixed(
         self, stages: Sequence[int], savings: Savings, traced: Callable[[Recompute], list[UnitCost]]
     ) -> list[UnitCost]:
-        """By position, where blocks recompute different amounts. Whether an output is kept is up to its reader."""
+        """Return the cost of each unit where blocks recompute different amounts.
+
+        Whether a unit's output is kept depends on the unit that reads it.
+        """
         costs = list(traced(Recompute.NOTHING))
         if not savings.recomputes:
             return costs

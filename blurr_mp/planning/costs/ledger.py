@@ -25,7 +25,7 @@ __all__ = []
 # %% ../../../nbs/planning/costs/ledger.ipynb #cb974360
 @dataclass
 class Pass:
-    """One unit's forward pass, backward pass or deferred weight gradients."""
+    """The time and the memory of one unit's forward pass, backward pass or deferred weight gradients."""
 
     seconds: float = 0.0
     launches: int = 0
@@ -78,7 +78,7 @@ class UnitCost:
         return 0 if self.output_saved else self.output
 
     def with_output(self, saved: bool) -> UnitCost:
-        """The same, where the next unit does or does not keep this one's output for the backward pass."""
+        """Return this cost for the case that the next unit does, or does not, keep the output for the backward pass."""
         if saved == self.output_saved:
             return self
         return replace(self, output_saved=saved, saved=self.saved + (self.output if saved else -self.output))

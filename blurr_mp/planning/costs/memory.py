@@ -23,7 +23,7 @@ __all__ = []
 # %% ../../../nbs/planning/costs/memory.ipynb #5e9a86c9
 @dataclass(frozen=True)
 class Usage:
-    """A device's bytes at its peak."""
+    """The bytes on a device at its peak, by kind."""
 
     weights: int
     gradients: int
@@ -37,7 +37,7 @@ class Usage:
 
 
 def highest(steps: Iterable[Sequence[Usage]]) -> list[Usage]:
-    """For each device, its highest peak in any of `steps`."""
+    """Return each device's highest peak in any of `steps`."""
     return [max(peaks, key=lambda usage: usage.total) for peaks in zip(*steps, strict=True)]
 
 # %% ../../../nbs/planning/costs/memory.ipynb #7d401c53
@@ -65,13 +65,13 @@ class DeviceBytes:
         self._setting_aside = 0  # The temporaries of `GradientSums`
 
     def sum_in_two_parts(self, shards: int = 1) -> None:
-        """Before the first pass: add the leading digits of the gradients in bf16."""
+        """Add the memory of the leading digits of bf16 gradients. Call it before the first pass."""
         count = self._resident.bf16_gradients // 2 // shards
         self.copies += count + 4 * count // BLOCK
         self._setting_aside = 8 * min(count, self._resident.largest // 2, CHUNK)
 
     def reach(self, above: int, new_gradients: int = 0) -> None:
-        """Note a passing rise by `above`, of which `new_gradients` will stay."""
+        """Record a brief rise of `above` bytes, of which `new_gradients` will stay."""
         weights, state = self.peak.weights, self.peak.optimizer
         total = weights + state + self.gradients + self.activations + self.copies + above
         if total > self._highest:
@@ -82,7 +82,7 @@ class DeviceBytes:
             self._highest = total
 
     def keep(self, n_bytes: int) -> None:
-        """Before the first pass: add buffers that stay from step to step."""
+        """Add buffers that stay from step to step. Call it before the first pass."""
         self.activations += n_bytes
         self.peak = replace(self.peak, activations=self.activations)
         self._highest = self.peak.total
@@ -117,7 +117,7 @@ class _Replay:
         return micro_batch == 0 and not self.job.optimizer.keeps_gradients
 
     def send_batch(self, segments: Sequence[Segment]) -> None:
-        """The whole batch is sent at once: ids and mask to the first device, and the targets to the last."""
+        """Add the whole batch, which is sent at once: ids and mask to the first device, and targets to the last."""
         rows, length, target_length = self.job.sizes
         self.devices[segments[0].stage].activations += 8 * rows * (2 * length + target_length)
         if self.job.objective is not None:
@@ -151,7 +151,7 @@ class _Replay:
             self._keep_logits(device, is_last=micro_batch == self.count - 1)
 
     def _end_of_casts(self, segments: Sequence[Segment]) -> None:
-        """A loss on the whole batch comes after the step's casts have ended. Recomputed blocks then make their own."""
+        """Free the 16-bit weights before a loss on the whole batch. Recomputed blocks then make their own."""
         for stage, device in enumerate(self.devices):
             units = (unit for segment in segments if segment.stage == stage for unit in segment.units)
             casts = [unit.cost.casts for unit in units if unit.cost.is_recomputed]

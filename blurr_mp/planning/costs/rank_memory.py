@@ -32,7 +32,7 @@ class _Pass(NamedTuple):
 
 
 def _rounds(layout: Layout, count: int) -> list[range]:
-    """Interleaving takes equal rounds of at least `pp` micro-batches, and fillers make up the number."""
+    """Group the micro-batches into the equal rounds of at least `pp` that interleaving needs, padded with fillers."""
     if layout.interleave == 1:
         return [range(count)]
     n_rounds = max(count // layout.pp, 1)
@@ -82,14 +82,17 @@ def _vector(structure: Structure, position: int, sizes: Sizes, tp: int) -> _Vect
 
 # %% ../../../nbs/planning/costs/rank_memory.ipynb #24616940
 def _with_chunk(unit: UnitInSegment, chunk: int) -> UnitInSegment:
-    """The unit's own temporaries are gone when its last gradient arrives, and so is what it saved."""
+    """Add a chunk of gradients to the unit's peak. By then its temporaries and its saved tensors are gone."""
     backward, left = unit.cost.backward, unit.cost.input_gradients - unit.cost.saved
     peak, first_peak = max(backward.peak, left + chunk), max(backward.first_peak, left + unit.gradients + chunk)
     return unit._replace(cost=replace(unit.cost, backward=replace(backward, peak=peak, first_peak=first_peak)))
 
 
 def _when_gathered(unit: UnitInSegment, weights: int, staying: int) -> UnitInSegment:
-    """A sharded block, of whose gradients `staying` bytes outlast its backward pass as new memory."""
+    """Return the cost of a sharded block while it is gathered.
+
+    `staying` bytes of its gradients outlast the backward pass as new memory.
+    """
     cost, gradients = unit.cost, unit.gradients
     forward = replace(cost.forward, peak=max(2 * weights + cost.forward.peak, 3 * weights))
     in_pass = 2 * weights + gradients + cost.backward.first_peak
@@ -140,7 +143,7 @@ class RankMemory:
         return device.peak
 
     def _before_passes(self, device: DeviceBytes) -> None:
-        """Add what stands beside all passes: the whole batch's logits, and sharded weights that stay gathered."""
+        """Add the memory that is held during all passes: the batch's logits, and sharded weights that stay gathered."""
         job = self.costs.job
         if job.keeps_logits:
             count = prod(self.costs.structure.logits_shape_for(job.sizes))
@@ -195,7 +198,10 @@ class RankMemory:
     def _sharded_backward(
         self, device: DeviceBytes, segment: Segment, held: int, positions: Sequence[int], is_first: bool
     ) -> None:
-        """Every pass makes whole gradients anew. Those outside the blocks are scattered at its end."""
+        """Replay a sharded backward pass.
+
+        Every pass makes whole gradients again. Those outside the blocks are reduce-scattered at its end.
+        """
         outside = [position for position in positions if position not in self.blocks]
         whole = sum(self.gradients[position] for position in outside)
         device.backward(segment, makes_gradients=True)

@@ -36,11 +36,11 @@ class RankCosts:
         self._memories = [RankMemory(costs, layout, self.stages, rank, micro_batches) for rank in range(layout.pp)]
 
     def segments(self, savings: Savings) -> list[Segment]:
-        """One for each stage."""
+        """Return one segment for each stage."""
         return self.costs.segments(self.stages, self.rows, savings, keeps_casts=not self.layout.shard)
 
     def host_bytes(self, segments: Sequence[Segment], rank: int, savings: Savings, *, offload: bool) -> HostBytes:
-        """What a pipeline rank keeps on the host."""
+        """Return what a pipeline rank keeps in CPU memory."""
         layout, use = self.layout, self.costs.host_use
         needs = use.of_weights(savings.waiting.intersection(self.blocks[rank]))
         in_flight = min(self.micro_batches, layout.n_stages - rank)
@@ -68,7 +68,7 @@ class RankCosts:
         return self._memories[rank].peak(segments[rank :: layout.pp], device, bucket_bytes)
 
     def _with_loss_in_halves(self, last: Segment) -> Segment:
-        """Both halves of a micro-batch are held at once, but they take turns in the loss."""
+        """Return the last segment under `overlap`, where both halves are held at once but take turns in the loss."""
         *others, loss = last.units
         half = self.costs.units(self.costs.job.micro_batch_rows(2 * self.micro_batches, self.layout.dp))[-1]
         forward = replace(loss.cost.forward, peak=half.forward.peak + loss.cost.saved - half.saved)
@@ -95,7 +95,10 @@ class RankTimes:
         self.sends = 2 * layout.interleave * max(segment.returned for segment in segments) / link
 
     def _all_reduce(self, n_bytes: float, ranks: int, span: int) -> float:
-        """Round a ring of `ranks` that lie among `span` consecutive ones. Rings between machines share the network."""
+        """Estimate a ring all-reduce over `ranks` that lie among `span` consecutive ones.
+
+        Rings between machines share the network.
+        """
         within_node = span <= self.ranks_per_node
         rate = self.speeds.link_bytes if within_node else self.speeds.network_bytes / (span // ranks)
         return 2 * (ranks - 1) / ranks * n_bytes / rate
@@ -106,7 +109,10 @@ class RankTimes:
 
     @property
     def overlap_pays(self) -> bool:
-        """Two halves take twice the kernels, so the host must have time to spare, and the sums must matter."""
+        """Whether `overlap` is worth it.
+
+        It doubles the kernels, so the CPU must have time to spare and the sums matter.
+        """
         worth_hiding = self.tensor_sums > 0.1 * self.work
         return self._can_halve and not self.layout.shard and worth_hiding and 2 * self.host < self.work
 

@@ -64,13 +64,13 @@ class Segment:
         return self.forward_launches + self.backward_launches + sum(work.launches for work in self.deferred)
 
     def forward_cost(self, micro_batch: int) -> tuple[float, int]:
-        """The seconds and the launches of that micro-batch's forward pass."""
+        """Return the seconds and the kernel launches of that micro-batch's forward pass."""
         if micro_batch > 0:
             return self.forward_seconds, self.forward_launches
         return self.forward_seconds + self.casting_seconds, self.forward_launches + self.casting_launches
 
     def with_rows(self, rows: int) -> Segment:
-        """For a smaller micro-batch: what it holds shrinks in proportion, and its passing peaks are taken to stay."""
+        """Return this segment for fewer rows. What it holds shrinks in proportion, and its brief peaks are kept."""
         if rows == self.rows:
             return self
         names = "received", "returned", "held", "lingering", "handed", "unsaved_output", "forward_peak", "loss_peak"
@@ -79,13 +79,13 @@ class Segment:
         return replace(self, **shrunk, deferred=deferred, rows=rows)
 
     def with_units(self, units: Sequence[UnitInSegment]) -> Segment:
-        """The same run of units, at other costs."""
+        """Return a segment for the same run of units, with the costs in `units`."""
         changed = make_segment(self.stage, units, rows=self.rows, is_first=not self.received)
         changed.make_gradients_in_forward(self.forward_gradients)
         return changed
 
     def make_gradients_in_forward(self, n_bytes: int) -> None:
-        """A fused loss makes the head's gradients before the backward pass begins."""
+        """Move the head's gradients to the forward pass, where a fused loss makes them."""
         early = min(n_bytes, self.backward_gradients)
         self.forward_gradients = early
         self.backward_gradients -= early

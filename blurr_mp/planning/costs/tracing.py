@@ -104,7 +104,7 @@ def _blank_batch(bare: Any, structure: Structure, job: Job) -> Batch:
 
 # %% ../../../nbs/planning/costs/tracing.ipynb #02a5ffff
 class _UnitWatcher:
-    """`costs` has an entry for each unit, and a last one for the loss."""
+    """Books each operation to the unit that is running. `costs` has an entry for each unit, and one for the loss."""
 
     def __init__(self, bare: nn.Module, structure: Structure, ledger: Ledger, latest: list[Any]) -> None:
         self.structure, self.ledger, self.latest = structure, ledger, latest
@@ -126,7 +126,10 @@ class _UnitWatcher:
         return self.structure.units[self._position].traced_as == self._position
 
     def _position_of(self, name: str) -> int:
-        """Between two blocks, a unit may be called for some lengths only, as LED's embedding is for its padding."""
+        """Find the position of the unit `name`.
+
+        Some are called for certain lengths only, like LED's padding embedding.
+        """
         for position in range(self._position + 1, len(self.structure.units)):
             if self.structure.units[position].name == name:
                 return position

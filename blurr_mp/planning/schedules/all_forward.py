@@ -16,7 +16,7 @@ __all__ = []
 
 # %% ../../../nbs/planning/schedules/all_forward.ipynb #61cc1601
 def forward_only(segments: Sequence[Segment], count: int, speeds: Speeds) -> list[Action]:
-    """The forward passes of `count` micro-batches."""
+    """Schedule the forward passes of `count` micro-batches."""
     timeline = Timeline(segments, count, speeds)
     while timeline.forwards[-1] < count:
         timeline.copy_all()
@@ -27,7 +27,7 @@ def forward_only(segments: Sequence[Segment], count: int, speeds: Speeds) -> lis
 
 # %% ../../../nbs/planning/schedules/all_forward.ipynb #2a965112
 def forward_then_backward(segments: Sequence[Segment], count: int, speeds: Speeds) -> list[Action]:
-    """An estimate of a step whose loss is computed on the joined logits."""
+    """Estimate the schedule of a step whose loss is computed on the whole batch's logits."""
     forward = forward_only(segments, count, speeds)
     middle = max(action.end for action in forward)
     opposite = {Kind.SEND: Kind.RETURN, Kind.FORWARD: Kind.BACKWARD}

@@ -20,7 +20,7 @@ __all__ = []
 # %% ../../../nbs/planning/schedules/policy.ipynb #d929002a
 @dataclass(frozen=True, kw_only=True)
 class SchedulePolicy:
-    """The default is plain 1F1B."""
+    """The rules by which a schedule is made. The default is plain 1F1B: one forward pass, then one backward pass."""
 
     backlog: float = 0  # Micro-batches whose weight gradients a device may have waiting
     in_flight: int | None = None  # Most micro-batches between their first forward and their last backward pass
@@ -32,11 +32,11 @@ class SchedulePolicy:
         return self.backlog > 0
 
     def throttled(self, in_flight: int) -> SchedulePolicy:
-        """With at most so many micro-batches under way, and the shortest backlog."""
+        """Return this policy with at most `in_flight` micro-batches under way, and the fewest deferred gradients."""
         return replace(self, backlog=min(self.backlog, 1), in_flight=min(self.in_flight or in_flight, in_flight))
 
     def schedule(self, segments: Sequence[Segment], count: int, speeds: Speeds) -> list[Action]:
-        """Every pass of `count` micro-batches, in an order that keeps the devices busy."""
+        """Schedule every pass of `count` micro-batches, in an order that keeps the devices busy."""
         if not self.defers:
             return one_f_one_b(segments, count, speeds, self.in_flight)
         timeline = Timeline(segments, count, speeds, self.in_flight)

@@ -33,7 +33,7 @@ def _backward_rise(segment: Segment) -> int:
 
 
 def most_held(actions: Sequence[Action], segments: Sequence[Segment]) -> dict[int, int]:
-    """For each device, the highest that `actions` take the bytes that a budget limits."""
+    """Return for each device the most bytes that `actions` hold at once, of those that a budget limits."""
     held, most = Counter[int](), Counter[int]()
     waiting: dict[int, deque[DeferredWork]] = defaultdict(deque)
     for action in actions:
@@ -154,7 +154,7 @@ def zero_bubble(
     forward_first: bool = False,
     budgets: Sequence[float] = (),  # For each device. One micro-batch is let through even if it exceeds them.
 ) -> list[Action]:
-    """Every pass of every micro-batch, with weight gradients in the gaps."""
+    """Schedule every pass of every micro-batch, and fill the gaps with deferred weight gradients."""
     scheduler = _Scheduler(timeline, backlog, forward_first, budgets)
     while scheduler.advance():
         pass
