@@ -60,7 +60,7 @@ def _has_tokenizer(folder: str) -> bool:
 
 
 def open_model(given: str) -> ModelFiles:
-    """All of a model or an adapter but its weights."""
+    """Load everything about a model or an adapter except its weights."""
     name = os.path.expanduser(given)
     adapter = find_adapter(name)
     base = adapter.base if adapter else name
@@ -81,7 +81,7 @@ def _config_changes(files: ModelFiles, task: Task) -> dict[str, Any]:
     if has_own_labels and changes.get("num_labels", len(outputs)) != len(outputs):
         raise ValueError(
             f"The adapter in {files.name} has {len(outputs)} outputs, and the data needs {changes['num_labels']}. "
-            "Start from its base, or from a model that was saved with --merge."
+            "Start from its base model, or from a model that was saved with --merge."
         )
     return changes
 
@@ -114,7 +114,7 @@ def _type_options(files: ModelFiles, args: Namespace) -> dict[str, Any]:
 
 
 def load_model(files: ModelFiles, task: Task, args: Namespace) -> Any:
-    """The model for `task`, on the host, with its adapters if it is to have any."""
+    """Load the model for `task` on the CPU, with its adapters if it is to have any."""
     changes = _config_changes(files, task)
     base = files.adapter.base if files.adapter else files.name
     loader = _WeightsLoader(task.model_class, base)

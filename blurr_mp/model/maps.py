@@ -25,7 +25,7 @@ DeviceMap = str | Sequence[DeviceLike] | Mapping[Any, Any]
 
 @dataclass(frozen=True)
 class Placement:
-    """Where each unit of a model is."""
+    """Says which device each unit of a model is on, and which blocks are offloaded."""
 
     devices: tuple[torch.device, ...]  # In the order of the stages
     stages: dict[str, int]  # For each unit's name, an index into `devices`
@@ -189,7 +189,10 @@ def read_map(core: nn.Module, structure: Structure, device_map: DeviceMap) -> Pl
     elif isinstance(device_map, Sequence):
         devices = parse_devices(device_map)
         if len(devices) > n_blocks:
-            raise ValueError(f"Got {len(devices)} devices for {n_blocks} blocks. Use fewer devices.")
+            raise ValueError(
+                f"Got {len(devices)} devices for {n_blocks} blocks, and each device needs at least one transformer "
+                "block. Use fewer devices."
+            )
         return devices
     elif isinstance(device_map, Mapping) and device_map:
         lists_blocks = [isinstance(value, list | tuple | range) for value in device_map.values()]

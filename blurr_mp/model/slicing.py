@@ -56,7 +56,11 @@ def block_plan(core: PreTrainedModel) -> dict[str, str]:
     shipped = {key.partition(".*.")[2]: style for key, style in shipped_tensor_plan(core).items() if ".*." in key}
     unknown = sorted(set(shipped.values()) - _SHIPPED_STYLES.keys())
     if not shipped or unknown:
-        why = f"its plan uses the styles {unknown}" if unknown else "transformers has no tensor-parallel plan for it"
+        why = (
+            f"its tensor-parallel plan in transformers uses the styles {unknown}, which are not supported"
+            if unknown
+            else "transformers has no tensor-parallel plan for it"
+        )
         raise ValueError(f"{type(core).__name__} cannot be run with tp above 1: {why}. Use pp or shard instead.")
     return {pattern: _SHIPPED_STYLES[style] for pattern, style in shipped.items()}
 
@@ -91,7 +95,7 @@ def packs(style: str) -> int:
 
 
 def tensor_sizes(core: PreTrainedModel, structure: Structure) -> list[int]:
-    """Every `tp` that gives each rank whole heads and equally many columns."""
+    """Return every `tp` that gives each rank whole heads and equally many columns."""
     styles, config = layer_styles(core, structure), core.config.get_text_config()
     n_heads = config.num_attention_heads
     counts = {n_heads, getattr(config, "num_key_value_heads", None) or n_heads}
@@ -121,7 +125,7 @@ class Slice:
         return own.flatten(self.dim, within_pack).clone(memory_format=torch.contiguous_format)
 
     def reorder(self, joined: Tensor, ranks: int) -> Tensor:
-        """The whole, from every rank's slice side by side."""
+        """Return the whole tensor, given every rank's slice side by side."""
         if self.packs == 1:
             return joined
         by_rank: Tensor = joined.unflatten(self.dim, (ranks, self.packs, -1))
@@ -161,5 +165,7 @@ def layer_slices(module: nn.Module, style: str) -> dict[Tensor, Slice | None]:
         if re.fullmatch(r"lora_[AB]\.[^.]+\.weight", name):
             slices[param] = _lora_slice(name, param, style)
         elif param not in slices and param is not bias:
-            raise ValueError(f"The adapter weight {name!r} cannot be sliced. With tp above 1, use plain LoRA.")
+            raise ValueError(
+                f"The adapter weight {name!r} cannot be sliced for tensor parallelism. With tp above 1, use plain LoRA."
+            )
     return slices
