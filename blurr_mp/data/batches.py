@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -52,6 +52,23 @@ def grouped_order(sizes: list[int], bs: int, rng: random.Random) -> list[int]:
         batches.insert(0, batches.pop(longest))
     return [row for batch in batches for row in batch] + order[n_in_full_batches:]
 
+# %% ../../nbs/data/batches.ipynb #73eb6431
+def order_in_rounds(sizes: list[int], bs: int, n_batches: int, rng: random.Random) -> list[int]:
+    """The indices for `n_batches` full batches. Each round has every row once, in a fresh grouped order."""
+    order: list[int] = []
+    while sizes and len(order) < n_batches * bs:
+        waiting = {index % len(sizes) for index in order[len(order) - len(order) % bs :]}
+        rows = list(range(len(sizes)))
+        n_filling = -len(order) % bs
+        if n_filling:
+            rng.shuffle(rows)
+            rows.sort(key=waiting.__contains__)  # The batch gets no row twice, if there are enough.
+        filling, others = rows[:n_filling], rows[n_filling:]
+        grouped = [others[at] for at in grouped_order([sizes[row] for row in others], bs, rng)]
+        start = len(order)
+        order += [start + row for row in filling + grouped]
+    return order[: n_batches * bs]
+
 # %% ../../nbs/data/batches.ipynb #72f82524
 def _as_one(rows: Tensor | list[Tensor]) -> Tensor:
     """Stock `get_preds` gives lists of rows when its batches differ in length."""
@@ -88,7 +105,8 @@ class HFTextDL(TfmdDL):
     """Yields `({"input_ids": ..., "attention_mask": ...}, targets)` from samples that start with `TokenIds`."""
 
     device: torch.device | None
-    _order: np.ndarray | None = None  # Of the latest epoch
+    max_steps: int | None = None
+    _order: np.ndarray | None = None  # The rows of the latest epoch
 
     def __init__(
         self,
@@ -96,9 +114,11 @@ class HFTextDL(TfmdDL):
         *args: Any,
         by_length: bool = False,  # Go from the longest row to the shortest when not shuffling
         num_workers: int | None = 0,
+        max_steps: int | None = None,  # Batches in an epoch; by default as many as the rows fill
         **kwargs: Any,
     ) -> None:
         self.by_length = by_length
+        self.max_steps = max_steps
         super().__init__(dataset, *args, num_workers=num_workers, **kwargs)
         if num_distrib() > 1:  # Every process must see the same batches.
             self.rng = random.Random(0)
@@ -113,8 +133,13 @@ class HFTextDL(TfmdDL):
             self.device = device
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
-        """A loader like this one. Other rows come in their own order, unless `by_length` is given."""
+        """A loader like this one. Other rows come in their own order, unless `by_length` is given.
+
+        With other rows, or with `shuffle=False` as for predictions, it gives each row once, whatever `max_steps` is.
+        """
         has_same_rows = dataset is None
+        if self.max_steps is not None and has_same_rows and kwargs.get("shuffle", True):
+            kwargs.setdefault("max_steps", self.max_steps)
         kwargs.setdefault("by_length", self.by_length and has_same_rows)
         kwargs.setdefault("device", self.device)
         with self._on_the_host():
@@ -122,6 +147,14 @@ class HFTextDL(TfmdDL):
         if has_same_rows and "lengths" in self.__dict__:
             loader.lengths = self.lengths
         return loader
+
+    def replace_rows(self, dataset: Any) -> None:
+        """Make this very loader give the rows of `dataset` from now on."""
+        self.dataset, self.n, self._order = dataset, len(dataset), None
+        vars(self).pop("lengths", None)
+
+    def __len__(self) -> int:
+        return int(super().__len__()) if self.max_steps is None else self.max_steps
 
     @property
     def encoders(self) -> list[Encoder]:
@@ -171,16 +204,31 @@ class HFTextDL(TfmdDL):
 
     def get_idxs(self) -> list[int]:
         order = self._new_order()
-        self._order = np.array(order, dtype=np.int64)
+        self._order = np.array(order, dtype=np.int64) % max(self.n, 1)
         return order
 
     def _new_order(self) -> list[int]:
+        if self.max_steps is None:
+            return self._one_round()
+        if self.shuffle:
+            return order_in_rounds(self.lengths[: self.n].sum(axis=1).tolist(), self.bs, self.max_steps, self.rng)
+        rows = self._one_round()
+        return [at - at % self.n + rows[at % self.n] for at in range(self.max_steps * self.bs)]
+
+    def _one_round(self) -> list[int]:
         if not (self.shuffle or self.by_length):
             return list(range(self.n))
         sizes = self.lengths[: self.n].sum(axis=1)
         if self.shuffle:
             return grouped_order(sizes.tolist(), self.bs, self.rng)
         return list(np.argsort(-sizes, kind="stable").tolist())
+
+    def create_item(self, index: int | None) -> Any:
+        return super().create_item(index % self.n if index and self.max_steps else index)
+
+    def for_training(self, sample: Sample, seed: Sequence[int]) -> Sample:
+        """`sample` as the model is to learn it. Whatever is random in that follows from `seed`."""
+        return sample
 
     def do_batch(self, b: list[Sample]) -> tuple[Any, ...]:
         samples = self.before_batch(b)

@@ -113,7 +113,10 @@ def column_names(table: Table) -> list[object]:
     if isinstance(table, Dataset):
         return list(table.column_names)
     if not isinstance(table, pd.DataFrame):
-        raise ValueError(f"Expected a DataFrame or Dataset, got a {type(table).__name__}; load the rows into one.")
+        raise ValueError(
+            f"Expected a DataFrame or Dataset, got a {type(table).__name__}. Load the rows into one. For rows that "
+            "come one by one, use datasets.IterableDataset.from_generator and give max_steps."
+        )
     return list(table.columns)
 
 

@@ -104,9 +104,11 @@ class MaskingDL(HFTextDL):
         sample: Sample = super().create_item(index)
         if len(sample) == 1:
             return sample
-        ids = sample[0].numpy()
         if self.fresh_masks:
-            masked = self.dataset.encoder.mask(ids, np.random.default_rng([self._epoch_seed, index or 0]))
-        else:
-            masked = self.dataset.encoder.mask(ids, np.random.default_rng(zlib.crc32(ids.tobytes())), at_least=1)
+            return self.for_training(sample, [self._epoch_seed, index or 0])
+        ids = sample[0].numpy()
+        masked = self.dataset.encoder.mask(ids, np.random.default_rng(zlib.crc32(ids.tobytes())), at_least=1)
         return tuple(map(TokenIds, masked))
+
+    def for_training(self, sample: Sample, seed: Sequence[int]) -> Sample:
+        return tuple(map(TokenIds, self.dataset.encoder.mask(sample[0].numpy(), np.random.default_rng(seed))))

@@ -72,12 +72,12 @@ class WholeRows(TextRows):
         """Few distinct widths let a GPU reuse its kernels."""
         return min(on_grid(length), self.width)
 
-    def _rows_in(self, index: int) -> list[int]:
+    def members_of(self, index: int) -> list[int]:
         index = range(len(self))[index]
         return list(self.members[self.starts[index] : self.starts[index + 1]].tolist())
 
     def __getitem__(self, index: int) -> Sample:
-        ids, labels = zip(*(self.rows[row] for row in self._rows_in(index)), strict=True)
+        ids, labels = zip(*(self.rows[row] for row in self.members_of(index)), strict=True)
         positions = torch.cat([torch.arange(len(row)) for row in ids])
         return TokenIds(torch.cat(ids)), TokenIds(torch.cat(labels).masked_fill(positions == 0, IGNORED)), positions
 
@@ -99,7 +99,7 @@ class WholeRows(TextRows):
     def items(self) -> pd.DataFrame:
         """For each pack, the numbers that its rows have in the source."""
         origins = self.table["row"].to_numpy()[self.positions]
-        return pd.DataFrame({"rows": [origins[self._rows_in(index)].tolist() for index in range(len(self))]})
+        return pd.DataFrame({"rows": [origins[self.members_of(index)].tolist() for index in range(len(self))]})
 
 # %% ../../nbs/data/packing.ipynb #324ece7f
 def packed_padding(inputs: Mapping[str, Tensor], pad_id: int) -> Tensor:

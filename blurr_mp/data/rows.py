@@ -79,6 +79,10 @@ class TextRows:
         """The number in the source of the row at `positions[index]`."""
         return int(self.table["row"][int(self.positions[index])].as_py())
 
+    def members_of(self, index: int) -> list[int]:
+        """The places among `positions` of what the sample at `index` is made from."""
+        return [index]
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -124,12 +128,16 @@ class PackedRows(TextRows):
         row_lengths = np.minimum(total - self.starts, width)
         self.lengths = np.stack([row_lengths, row_lengths], axis=1)
 
+    def members_of(self, index: int) -> list[int]:
+        start = self.starts[index]
+        first, last = np.searchsorted(self.offsets, [start, start + self.lengths[index, 0] - 1], side="right") - 1
+        return list(range(first, last + 1))
+
     def _field(self, name: str, index: int) -> np.ndarray:
         start = self.starts[index]
         stop = start + self.lengths[index, 0]
-        first, last = np.searchsorted(self.offsets, [start, stop - 1], side="right") - 1
         pieces = []
-        for text in range(first, last + 1):
+        for text in self.members_of(index):
             offset = self.offsets[text]
             pieces.append(super()._field(name, text)[max(0, start - offset) : stop - offset])
         return np.concatenate(pieces)

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from .columns import Table
 from .formats import RowFormat
 from .report import listing, progress_bars, report
 from .tokenizing import tokenize
@@ -24,9 +23,10 @@ __all__ = []
 
 # %% ../../nbs/data/splits.ipynb #83195037
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev", "test")
+_Rows = TypeVar("_Rows")  # A table or a stream
 
 
-def own_splits(data: Table | Mapping[str, Table]) -> list[Table]:
+def own_splits(data: _Rows | Mapping[str, _Rows]) -> list[_Rows]:
     """The training rows of `data`, then its validation rows if it has any."""
     if not isinstance(data, Mapping):
         return [data]
@@ -54,8 +54,8 @@ def hold_out(
     is_held_out = np.isin(origins, rows[shuffled[:n_valid]])
     return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
 
-# %% ../../nbs/data/splits.ipynb #c7ef2336
-def _kept(table: pa.Table) -> np.ndarray:
+# %% ../../nbs/data/splits.ipynb #e9312a46
+def kept_positions(table: pa.Table) -> np.ndarray:
     """The positions of the samples that were not dropped."""
     return np.flatnonzero(~table["dropped"].to_numpy())
 
@@ -72,25 +72,32 @@ def _remarks(tables: Sequence[pa.Table], n_given: int) -> list[str]:
     return [remark.replace("{rows}", f"{count:,} of {n_given:,} rows") for remark, count in counts.items()]
 
 
-def _report_losses(row_format: RowFormat, sources: Sequence[Dataset], tables: Sequence[pa.Table]) -> None:
-    needed = " or ".join(map(repr, row_format.columns))
-    if not len(tables[0]):
-        raise ValueError(f"There is nothing to train on: every row has an empty {needed}.")
-    if not len(_kept(tables[0])):
-        raise ValueError(" ".join(["There is nothing to train on.", *_remarks(tables[:1], len(sources[0]))]))
+def _needed(row_format: RowFormat) -> str:
+    return " or ".join(map(repr, row_format.columns))
 
-    n_given = sum(map(len, sources))
+
+def check_usable(row_format: RowFormat, table: pa.Table, n_given: int) -> None:
+    """Refuse the `table` of `n_given` training rows if no sample is left in it."""
+    if not len(table):
+        raise ValueError(f"There is nothing to train on: every row has an empty {_needed(row_format)}.")
+    if not len(kept_positions(table)):
+        raise ValueError(" ".join(["There is nothing to train on.", *_remarks([table], n_given)]))
+
+
+def describe_losses(row_format: RowFormat, tables: Sequence[pa.Table], n_given: int) -> list[str]:
+    """A message for each way in which some of the `n_given` rows behind `tables` were dropped, mended or cut."""
+    messages = []
     if n_empty := n_given - _count_rows(tables, pc.scalar(True)):
-        report(f"Dropped {n_empty:,} of {n_given:,} rows with an empty {needed}.")
-    for remark in _remarks(tables, n_given):
-        report(remark)
+        messages.append(f"Dropped {n_empty:,} of {n_given:,} rows with an empty {_needed(row_format)}.")
+    messages += _remarks(tables, n_given)
     is_kept = ~pc.field("dropped")
     if n_truncated := _count_rows(tables, is_kept & pc.field("truncated")):
         n_kept = _count_rows(tables, is_kept)
-        report(f"Truncated {n_truncated:,} of {n_kept:,} rows to {row_format.encoder.max_length} tokens.")
+        messages.append(f"Truncated {n_truncated:,} of {n_kept:,} rows to {row_format.encoder.max_length} tokens.")
+    return messages
 
 
-def _tokenize_validation(row_format: RowFormat, source: Dataset) -> pa.Table:
+def tokenize_validation(row_format: RowFormat, source: Dataset) -> pa.Table:
     try:
         return tokenize(row_format, source)
     except ValueError as error:  # A row's number alone would be looked for among the training rows.
@@ -103,6 +110,13 @@ class Split(NamedTuple):
     positions: np.ndarray | None = None  # The part of `table` in this split; None for all
 
 
+def split_by_seed(source: Dataset, table: pa.Table, valid_pct: float, seed: int) -> tuple[Split, Split]:
+    """The training and the validation split that `seed` makes of a tokenized `table`."""
+    kept = kept_positions(table)
+    train, valid = hold_out(table["row"].to_numpy()[kept], valid_pct, seed)
+    return Split(source, table, kept[train]), Split(source, table, kept[valid])
+
+
 def make_splits(
     row_format: RowFormat,
     sources: Sequence[Dataset],  # The training rows, then the validation rows if there are any
@@ -112,12 +126,13 @@ def make_splits(
     """Tokenize `sources`, report what was lost, and give the training and the validation split."""
     with progress_bars():
         tables = [tokenize(row_format, sources[0])]
-        tables += [_tokenize_validation(row_format, source) for source in sources[1:]]
-    _report_losses(row_format, sources, tables)
-    kept = [_kept(table) for table in tables]
+        tables += [tokenize_validation(row_format, source) for source in sources[1:]]
+    check_usable(row_format, tables[0], len(sources[0]))
+    for message in describe_losses(row_format, tables, sum(map(len, sources))):
+        report(message)
     if len(tables) == 2:
+        kept = [kept_positions(table) for table in tables]
         if len(kept[1]):
             return Split(sources[0], tables[0], kept[0]), Split(sources[1], tables[1], kept[1])
         report("The validation split has no usable row; holding out training rows instead.")
-    train, valid = hold_out(tables[0]["row"].to_numpy()[kept[0]], valid_pct, seed)
-    return Split(sources[0], tables[0], kept[0][train]), Split(sources[0], tables[0], kept[0][valid])
+    return split_by_seed(sources[0], tables[0], valid_pct, seed)

@@ -44,7 +44,9 @@ def _longest_rows(dl: object) -> tuple[int, int]:
 def largest_sizes(dl: object, seen: Sizes) -> Sizes:
     """The largest batch that `dl` is known to hold, and at least `seen`."""
     rows = getattr(dl, "bs", None) or getattr(dl, "batch_size", None) or 0
-    rows = min(rows, getattr(dl, "n", None) or rows) * rows_per_sample(dl)
+    if getattr(dl, "max_steps", None) is None:  # Otherwise it goes round its rows, and fills every batch.
+        rows = min(rows, getattr(dl, "n", None) or rows)
+    rows *= rows_per_sample(dl)
     length, target_length = _longest_rows(dl)
     target_length = max(seen.target_length, target_length) if seen.target_length else 0
     return Sizes(max(seen.rows, rows), max(seen.length, length), target_length)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..data.batches import HFTextDL
 from ..data.report import report
+from ..data.stream_batches import StreamDL
 from ..engines.interface import Engine
 from .precision import precision_of
 from .random_state import keeping_generators
@@ -90,8 +91,13 @@ def _row_hashes(batch: Batch) -> list[int]:
     return hashes
 
 
-def _every_row(dl: Any) -> Any:
-    """A loader that leaves out no short last batch, and draws nothing from the shuffling of `dl`."""
+def _every_row(learn: Learner, dl: Any) -> Any:
+    """A loader that leaves out no short last batch, and draws nothing from the shuffling of `dl`.
+
+    A stream may have no end, so it gives the batches that are still to come in this fit.
+    """
+    if isinstance(dl, StreamDL):
+        return dl.upcoming(len(dl) * (learn.n_epoch - learn.epoch) - learn.iter - 1)
     if isinstance(dl, HFTextDL):
         return dl.new(shuffle=False, drop_last=False, by_length=True)
     return dl.new(shuffle=False, drop_last=False) if isinstance(dl, DataLoader) else dl
@@ -114,7 +120,7 @@ def _remember_all(reference: Reference, learn: Learner, engine: Engine) -> None:
     report("Computing the reference's log-probabilities, once for all rows.")
     with keeping_generators(engine.devices, learn.dls.train):
         for dl in learn.dls.loaders:
-            for found in _every_row(dl):
+            for found in _every_row(learn, dl):
                 inputs, *targets = engine.processes.agree(found)
                 batch = make_batch(engine.core, engine.structure, inputs, targets)
                 check_inputs(engine.whole_model(), batch)
@@ -138,6 +144,7 @@ def reference_log_probs(learn: Learner, engine: Engine, batch: Batch, *, trains:
     except KeyError:
         raise ValueError(
             "DPOLoss has no reference for a row of this batch. Without an adapter, the reference is computed before "
-            "the first step, for the rows that learn.dls has then. Add the rows to learn.dls before training, train "
-            "with LoRA, or set learn.loss_func = DPOLoss() to make the present model the reference."
+            "the first step, for the rows that learn.dls has then. Of a stream, those are the rows of the first "
+            "fit. Add the rows to learn.dls before training, train with LoRA, or set "
+            "learn.loss_func = DPOLoss() to make the present model the reference."
         ) from None

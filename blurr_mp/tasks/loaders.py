@@ -26,10 +26,13 @@ from ..data.readers.text import read_text, reading
 from ..data.report import listing, progress_bars, warn
 from ..data.rows import TextRows
 from ..data.splits import make_splits, own_splits
+from ..data.streams import Stream, is_stream
 from ..data.tokenizing import tokenize
 from ..data.tokens import Encoder
+from .drawn_splits import Draw, note_draw
 from .registry import all_tasks, task_class
 from .row_task import RowTask
+from .streaming import TrainingStream, validation_table
 from .task import DefaultColumn, Packing, Task, is_given
 
 # %% auto #0
@@ -40,7 +43,9 @@ _TEXT = DefaultColumn("text")
 _LABEL = DefaultColumn("label")
 
 
-def _check_arguments(task: type[Task], *, bs: object, valid_pct: object, pack: Packing) -> None:
+def _check_arguments(task: type[Task], *, bs: object, valid_pct: object, pack: Packing, max_steps: object) -> None:
+    if max_steps is not None and (isinstance(max_steps, bool) or not isinstance(max_steps, Integral) or max_steps < 1):
+        raise ValueError(f"max_steps is {max_steps!r}; it is the number of batches in an epoch, a whole number from 1.")
     if not isinstance(bs, Integral) or bs < 1:
         raise ValueError(f"bs is {bs!r}; it must be a whole number, at least 1.")
     if not isinstance(valid_pct, Real) or not 0 <= float(valid_pct) < 1:
@@ -133,7 +138,7 @@ class HFDataLoaders(DataLoaders):
     @classmethod
     def from_dataset(
         cls,
-        dataset: Table | Mapping[str, Table],
+        dataset: Table | Stream | Mapping[str, Table | Stream],
         hf_tokenizer: PreTrainedTokenizerBase,
         task: str,  # Such as "classification", "causal_lm" or "seq2seq"
         text_col: Keys = _TEXT,  # A name or a position from 0, or two for pairs; a task may have another default
@@ -144,15 +149,24 @@ class HFDataLoaders(DataLoaders):
         seed: int | None = None,  # Fixes the split and the order of batches
         *,
         pack: Packing = False,  # "whole" puts several rows in one. True too, but joins the texts of "causal_lm".
+        max_steps: int | None = None,  # Batches in an epoch, going round the rows as needed. A stream must have it.
         path: str | Path = ".",  # Where a `Learner` saves
         device: torch.device | str | int | None = None,  # Where batches go; fastai's default device if None
         num_workers: int = 0,
         **task_options: Any,  # Those of the task, such as `label_delim` or `mask_pct`
     ) -> Self:
-        """Use a `Dataset` or `DatasetDict`, with its own splits and class names. One on disk stays there."""
+        """Use a `Dataset` or `DatasetDict`, with its own splits and class names. One on disk stays there.
+
+        An `IterableDataset` of dicts is tokenized while it trains, and each epoch has its next `max_steps` batches.
+        Unless it has a validation split, `valid_pct` of its first 1,000 rows are held out.
+        """
         kind = task_class(task)
-        _check_arguments(kind, bs=bs, valid_pct=valid_pct, pack=pack)
-        splits = own_splits(dataset)
+        _check_arguments(kind, bs=bs, valid_pct=valid_pct, pack=pack, max_steps=max_steps)
+        max_steps = None if max_steps is None else int(max_steps)
+        training, *others = own_splits(dataset)
+        stream = TrainingStream(training, max_steps=max_steps, num_workers=num_workers) if is_stream(training) else None
+        splits = [training if stream is None else stream.first_table]
+        splits += [table for table in map(validation_table, others) if table is not None]
         kind = kind.for_columns(column_names(splits[0]), column_keys(kind, text_col, label_col))
         _check_options(kind, task_options)
         is_pair = len(as_keys(text_col)) == 2
@@ -165,15 +179,26 @@ class HFDataLoaders(DataLoaders):
 
         own_task = kind.for_data(encoder, sources, pack=pack, pack_length=max_length, **task_options)
         own_task.prepare(sources)
+        is_drawn = seed is None
         seed = _draw_seed() if seed is None else int(seed)
-        train_split, valid_split = make_splits(own_task, sources, valid_pct, seed)
+        device = batch_device() if device is None else device
+        if stream is not None:
+            loaders = stream.loaders(
+                own_task, kind, keys, sources, valid_pct=valid_pct, bs=int(bs), seed=seed, is_drawn=is_drawn
+            )
+            return cls(*loaders, path=path, device=device)
 
+        train_split, valid_split = make_splits(own_task, sources, valid_pct, seed)
+        unset = [name for name, value in vars(own_task).items() if value is None]
         train = own_task.loader_class(
-            own_task.make_rows(train_split), bs=int(bs), shuffle=True, num_workers=num_workers
+            own_task.make_rows(train_split), bs=int(bs), shuffle=True, num_workers=num_workers, max_steps=max_steps
         )
         train.rng = random.Random(seed)
         valid = train.new(own_task.make_rows(valid_split), shuffle=False, by_length=True)
-        return cls(train, valid, path=path, device=batch_device() if device is None else device)
+        dls = cls(train, valid, path=path, device=device)
+        if is_drawn:
+            note_draw(dls, Draw(seed, valid_pct if valid_split.table is train_split.table else None, unset))
+        return dls
 
     @classmethod
     def from_df(
