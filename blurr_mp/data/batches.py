@@ -151,7 +151,7 @@ class HFTextDL(TfmdDL):
     def replace_rows(self, dataset: Any) -> None:
         """Make this very loader give the rows of `dataset` from now on."""
         self.dataset, self.n, self._order = dataset, len(dataset), None
-        vars(self).pop("lengths", None)
+        self.__dict__.pop("lengths", None)
 
     def __len__(self) -> int:
         return int(super().__len__()) if self.max_steps is None else self.max_steps

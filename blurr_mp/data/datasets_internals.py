@@ -5,6 +5,9 @@
 # %% ../../nbs/data/datasets_internals.ipynb #db80e55f
 from __future__ import annotations
 
+import copy
+from typing import Any
+
 from datasets import IterableDataset
 
 # %% auto #0
@@ -27,3 +30,21 @@ def has_exact_state(stream: IterableDataset) -> bool:
     while type(step).__name__ in _ROW_BY_ROW and not getattr(step, "batched", False):
         step = getattr(step, "ex_iterable", None)
     return type(step).__name__ in _SOURCES
+
+# %% ../../nbs/data/datasets_internals.ipynb #4b3412d0
+def _own_steps(step: Any) -> Any:
+    own = copy.copy(step)
+    if hasattr(step, "ex_iterable"):
+        own.ex_iterable = _own_steps(step.ex_iterable)
+    if hasattr(step, "ex_iterables"):
+        own.ex_iterables = list(map(_own_steps, step.ex_iterables))
+    return own
+
+
+def independent_copy(stream: IterableDataset) -> IterableDataset:
+    """A stream of the same rows, as plain Python values, that can be read while `stream` is."""
+    source = copy.copy(stream)
+    source._ex_iterable = _own_steps(stream._ex_iterable)
+    own = source.with_format(None)
+    own.set_epoch(stream.epoch)
+    return own

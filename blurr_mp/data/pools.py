@@ -48,8 +48,8 @@ class Outline(NamedTuple):
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Outline:
         carried = {name: [values.cpu().numpy() for values in column] for name, column in state["carried"].items()}
-        arrays = {name: state[name].cpu().numpy() for name in ("origins", "lengths")}
-        return cls(**state | arrays | {"place": Place(*state["place"]), "carried": carried})
+        origins, lengths = (state[name].cpu().numpy() for name in ("origins", "lengths"))
+        return cls(state["number"], state["bs"], Place(*state["place"]), state["digest"], origins, lengths, carried)
 
 
 class Pool(NamedTuple):

@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 import hashlib
-import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -48,8 +48,7 @@ class StreamDL(HFTextDL):
         settings: dict[str, Any] = {name: getattr(first, name) for name in _SETTINGS}
         super().__init__(first.dataset, shuffle=True, max_steps=max_steps, do_setup=False, **settings)
         self.first, self.pools, self.is_drawn = first, pools, is_drawn
-        self.rng = random.Random(seed)
-        self._start_from(_Position(pools.first_outline(self.bs), seed))
+        self._position = _Position(pools.first_outline(self.bs), seed)
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         """A loader at the same place in the stream. Other rows, or a fixed order, get an ordinary loader instead."""
@@ -58,7 +57,7 @@ class StreamDL(HFTextDL):
         if dataset is not None or not loader.shuffle or "get_idxs" in kwargs:
             return loader
         twin = StreamDL(loader, self.pools, max_steps, self._position.seed, self.is_drawn)
-        twin._start_from(self._position)
+        twin._position = self._position
         return twin
 
     # What the planner and the checks ask
@@ -80,18 +79,7 @@ class StreamDL(HFTextDL):
         """Those of the first rows. An epoch does not go by indices."""
         return list(range(self.n))
 
-    # The position
-
-    def _rng_key(self) -> int:
-        return hash(self.rng.getstate()[1])
-
-    def _start_from(self, position: _Position) -> None:
-        self._latest = position
-        self._positions = {self._rng_key(): position}
-
-    @property
-    def _position(self) -> _Position:
-        return self._positions.get(self._rng_key(), self._latest)
+    # Batches
 
     def _batches_from(self, position: _Position) -> Iterator[tuple[Any, _Position]]:
         """Batches without end, each with the position after it."""
@@ -113,23 +101,18 @@ class StreamDL(HFTextDL):
             yield self.after_batch(on_device), _Position(pool.outline, seed, n_taken, step)
 
     def __iter__(self) -> Iterator[Any]:
-        before, rng_before = self._position, self.rng.getstate()
+        before = self._position
         first_step = before.step if before.resumes else 0
-        self._positions[self._rng_key()] = before
-        self.randomize()
-        key = self._rng_key()
-        self._latest = self._positions[key] = position = before._replace(resumes=False)
+        self._position = position = before._replace(resumes=False)
         self.before_iter()
         try:
             batches = self._batches_from(before._replace(step=first_step))
             for batch, position in islice(batches, self.max_steps - first_step):
-                self._latest = self._positions[key] = position
+                self._position = position
                 yield batch
         except GeneratorExit:
-            if position.step == first_step + 1 and self._latest is position:  # Someone only took a look.
-                self._latest = before
-                self.rng.setstate(rng_before)
-                del self._positions[key]
+            if position.step == first_step + 1 and self._position is position:  # Someone only took a look.
+                self._position = before
             raise
         self.after_iter()
 
@@ -156,7 +139,7 @@ class StreamDL(HFTextDL):
                 "Make the loaders with the max_steps of that run."
             )
         self.pools = self.pools.resumed(position.outline, position.n_taken, position.seed)
-        self._start_from(position)
+        self._position = position
 
     def fingerprint(self) -> str:
         """A digest of the first rows' tokens and of the settings that shape batches. A drawn seed is not in it."""
@@ -168,3 +151,16 @@ class StreamDL(HFTextDL):
         for name in rows.row_format.fields:
             digest.update(repr(rows.table[name].to_pylist()).encode())
         return digest.hexdigest()
+
+# %% ../../nbs/data/stream_batches.ipynb #68fc89ae
+@contextmanager
+def keeping_position(dl: object) -> Iterator[None]:
+    """If `dl` reads a stream, put it back afterwards to where it is now. Any other loader is left alone."""
+    if not isinstance(dl, StreamDL):
+        yield
+        return
+    pools, position = dl.pools, dl._position
+    try:
+        yield
+    finally:
+        dl.pools, dl._position = pools, position

@@ -18,7 +18,7 @@ import pandas as pd
 import torch.utils.data
 
 from .columns import Table
-from .datasets_internals import has_exact_state
+from .datasets_internals import has_exact_state, independent_copy
 from .report import warn
 
 # %% auto #0
@@ -90,8 +90,7 @@ class StreamReader:
         self._close()
         stream = self.stream
         if isinstance(stream, datasets.IterableDataset):
-            own = stream.with_format(None)  # It is a copy, so the caller's stream keeps its state.
-            own.set_epoch(stream.epoch)
+            own = independent_copy(stream)
             if bookmark is not None:
                 own.load_state_dict(bookmark)
             self._opened = own if has_exact_state(own) else None

@@ -21,18 +21,18 @@ class Draw(NamedTuple):
 
 
 def note_draw(dls: Any, draw: Draw) -> None:
-    dls._draw = draw
+    dls.split_draw = draw
 
 
 def drawn_seed(dls: Any) -> int | None:
     """The seed of loaders that were made from a table with `seed=None`. None for any others."""
-    draw: Draw | None = vars(dls).get("_draw")
+    draw: Draw | None = vars(dls).get("split_draw")
     return None if draw is None else draw.seed
 
 
 def redraw(dls: Any, seed: int) -> None:
     """Make `dls.train` and `dls.valid`, in place, what they would be if `seed` had been drawn."""
-    draw: Draw | None = vars(dls).get("_draw")
+    draw: Draw | None = vars(dls).get("split_draw")
     if draw is None:
         raise ValueError("These loaders were not made from a table with seed=None, so they have no draw to repeat.")
     if draw.valid_pct is not None and seed != draw.seed:

@@ -112,7 +112,7 @@ class TrainingStream:
             report(f"In the validation rows: {message}")
         self.reader.hold_out(0 if own else len(valid.source), task.columns)
 
-        select = partial(_select, kind, keys, self.reader, column_names(self.first_table))
+        select = partial(_select, kind, keys, self.reader, list(map(str, column_names(self.first_table))))
         pools = Pools(self.reader, task, select, task.make_rows, max(_LEAST_POOL_ROWS, _BATCHES_PER_POOL * bs))
         first = task.loader_class(task.make_rows(pools.first_split), bs=bs, shuffle=True)
         train = StreamDL(first, pools, self.max_steps, seed, is_drawn)

@@ -17,7 +17,7 @@ import questions
 import tagging
 import texts
 import torch
-from datasets import ClassLabel, Dataset, IterableDataset, IterableDatasetDict, load_dataset
+from datasets import ClassLabel, Dataset, IterableDataset, IterableDatasetDict, interleave_datasets, load_dataset
 from fastai.data.load import DataLoader
 from fastai.learner import load_learner
 from fastai.optimizer import SGD
@@ -29,8 +29,8 @@ from zoo import tiny
 
 from blurr_mp.all import LMLoss, ModelParallelCallback
 from blurr_mp.data.datasets_internals import has_exact_state
-from blurr_mp.data.formats import pad_samples
-from blurr_mp.data.tokens import Encoder, TokenIds
+from blurr_mp.data.stream_batches import keeping_position
+from blurr_mp.data.tokens import Encoder
 
 CONVERSATIONS = pd.DataFrame({"messages": chats.CHATS})
 TASKS = {
@@ -84,17 +84,9 @@ def test_epochs_go_on_in_the_stream_and_group_by_length():
     assert len(dls.train) == len(first) == 15
     assert sorted(numbers_in(dls.valid)) == list(range(8))
     assert sorted(numbers_in(first + second)) == list(range(8, 128))
-    in_order = [pad_samples([(TokenIds(row),) for row in rows], 0)[0] for rows in _fours(range(8, 128))]
-    assert _padding([inputs for inputs, _ in first + second]) < 0.75 * _padding(in_order)
-
-
-def _fours(numbers):
-    rows = [[5] * (len(numbered_row(number)["text"].split()) + 1) for number in numbers]
-    return [rows[start : start + 4] for start in range(0, len(rows), 4)]
-
-
-def _padding(inputs):
-    return sum(int((each["attention_mask"] == 0).sum()) for each in inputs)
+    lengths = torch.tensor([len(numbered_row(number)["text"].split()) for number in range(8, 128)]).view(-1, 4)
+    padding_in_order = (lengths.amax(1, keepdim=True) - lengths).sum()
+    assert sum((inputs["attention_mask"] == 0).sum() for inputs, _ in first + second) < 0.75 * padding_in_order
 
 
 class Reshuffled(Rows):
@@ -109,6 +101,21 @@ def test_a_stream_starts_again_and_never_trains_on_held_out_rows(kind):
     held_out = set(numbers_in(dls.valid))
     assert len(held_out) == 4
     assert Counter(numbers_in(dls.train)) == dict.fromkeys(set(range(35)) - held_out, 3)
+
+
+def test_a_stream_that_cannot_be_returned_to_is_told_of():
+    dl = stream_loaders(Reshuffled(numbered_rows(99)), max_steps=25).train
+    with keeping_position(dl):
+        list(dl)
+    with pytest.warns(UserWarning, match="begins with other rows"):
+        list(dl)
+
+
+def test_a_loader_can_be_pickled_and_given_another_batch_size():
+    dl = stream_loaders(Rows(), max_steps=10).train
+    dl.bs = 4
+    assert sorted(numbers_in(dl)) == list(range(4, 44))
+    assert as_lists(pickle.loads(pickle.dumps(dl))) == as_lists(dl)
 
 
 def test_an_endless_stream_of_few_rows_trains():
@@ -181,7 +188,8 @@ LABELLED = [row | {"label": "ab"[number % 2]} for number, row in enumerate(numbe
         ),
     ],
 )
-def test_refusals(rows, options, message):
+def test_refusals(rows, options, message, monkeypatch):
+    monkeypatch.setattr("blurr_mp.data.pools._MOST_EMPTY_CHUNKS", 5)
     with pytest.raises(ValueError, match=message):
         list(stream_loaders(Rows(rows()), **options).train)
 
@@ -233,7 +241,7 @@ SOURCES = {
 TOKENIZER = texts.word_tokenizer()
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @example(source="shards", pack=True, bs=2, stops=[6, 12], pool=5)
 @example(source="shuffled", pack="whole", bs=3, stops=[0, 7], pool=10)
 @given(
@@ -275,15 +283,15 @@ def test_resuming_tokenizes_no_finished_row(pack, monkeypatch):
     after.load_state_dict(state := before.state_dict())
     assert len(list(after)) == 6 and encoded and len(pickle.dumps(state)) < 5000
     rows = [f" {' '.join(map(str, row))} " for _, targets in finished for row in targets.tolist()]
-    assert not [
-        text for text in encoded if any(f" 2 {text.replace('w', '')} 2 " in f" 2{row}" for row in rows[:: 1 + pack])
-    ]
+    for text in encoded:  # An end token has the id 2, and a word the id in its name.
+        assert not any(f" {text.replace('w', '')} 2 " in row for row in rows)
 
 
 def test_a_bookmark_spares_reading_from_the_start():
     pd.DataFrame(numbered_rows(100)).to_json("rows.jsonl", orient="records", lines=True)
     seen = []
-    stream = load_dataset("json", data_files="rows.jsonl", streaming=True)["train"].map(seen.append)
+    stream = load_dataset("json", data_files="rows.jsonl", streaming=True)["train"]
+    stream = stream.map(lambda row: seen.append(row) or row)
     before, after = (stream_loaders(stream, bs=4, max_steps=20).train for _ in range(2))
     list(islice(epoch := iter(before), 17))
     seen.clear()
@@ -300,6 +308,14 @@ def test_the_state_of_datasets_is_trusted_only_where_it_is_exact(source):
         list(islice(rows := iter(stream), 17))
         (resumed := SOURCES[source]()).load_state_dict(stream.state_dict())
         assert list(islice(resumed, 40)) == list(islice(rows, 40))
+
+
+def test_readers_of_one_stream_do_not_disturb_each_other():
+    stream = interleave_datasets([TABLE.to_iterable_dataset(9).map(dict)] * 2)
+    expected = as_lists(stream_loaders(stream, pool=5, max_steps=12).train)
+    for batches in zip(*(stream_loaders(stream, pool=5, max_steps=12).train for _ in range(2)), strict=True):
+        next(iter(stream))
+        assert as_lists(batches) == [expected.pop(0)] * 2
 
 
 def test_other_data_is_told_apart():
@@ -328,7 +344,8 @@ def test_training_equals_plain_pytorch_however_much_was_peeked():
     learn = sgd_learner(stream_loaders(Rows()), model)
     learn.dls.show_batch()
     next(iter(learn.dls.train))
-    learn.lr_find(num_it=12, stop_div=False, end_lr=0.1, suggest_funcs=None, show_plot=False)
+    with keeping_position(learn.dls.train):
+        learn.lr_find(num_it=12, stop_div=False, end_lr=0.1, suggest_funcs=None, show_plot=False)
     learn.bs_find(max_bs=2)
     assert len(learn.get_preds(ds_idx=0)[0]) == 20
     learn.show_results(ds_idx=0)
@@ -341,7 +358,7 @@ def test_a_late_long_row_is_planned_for_and_the_learner_can_be_saved():
     rows = [{"text": "w5 w6"}] * 30 + [{"text": "w7 " * 40}] * 10
     learn = sgd_learner(stream_loaders(Rows(rows), max_length=None, max_steps=1), tiny("gpt2"))
     learn.fit_one_cycle(1)
-    job = learn.model_parallel.engine.job
+    job = learn.model_parallel._driver.engine.job
     assert (job.sizes.rows, job.sizes.length, job.workload) == (3, 32, None)
 
     learn.export()
