@@ -261,7 +261,7 @@ class HFTextDL(TfmdDL):
 
 # %% ../../nbs/data/batches.ipynb #172c4d29
 def rows_per_sample(dl: object) -> int:
-    """Of any loader."""
+    """The rows that each sample of `dl` brings to a batch. It is 1 for a loader that is not one of ours."""
     return dl.rows_per_sample if isinstance(dl, HFTextDL) else 1
 
 

@@ -31,7 +31,7 @@ def own_splits(data: _Rows | Mapping[str, _Rows]) -> list[_Rows]:
     if not isinstance(data, Mapping):
         return [data]
     if "train" not in data:
-        raise ValueError(f"There is no split 'train', only {listing(data)}; pass one of these by itself.")
+        raise ValueError(f"There is no split 'train', only {listing(data)}. Pass the one to train on by itself.")
     name = next((name for name in _VALIDATION_NAMES if name in data), None)
     if name is None:
         if len(data) > 1:

@@ -27,7 +27,7 @@ __all__ = []
 
 # %% ../../nbs/learner/heaviest.ipynb #9443a476
 def _read(item: object) -> np.ndarray | None:
-    """None for anything but a padded batch with its targets."""
+    """The input and target lengths of a padded batch's rows, or None if `item` is anything else."""
     match item:
         case (Mapping() as inputs, targets, *_):
             mask = inputs.get("attention_mask")
@@ -71,7 +71,7 @@ _SHORT_ROW = 16
 def workload_of(
     job: Job, batch: Batch, scoring: Scoring, *, engine: Engine, dl: object, earlier: Workload | None
 ) -> Workload | None:
-    """For `job`, which is about to be planned for `batch` from `dl`. None where it is to be planned for full rows."""
+    """The row lengths that `job` is planned for, from `batch` and its loader `dl`. None means rows of full length."""
     is_short = max(job.sizes.length, job.sizes.target_length) <= _SHORT_ROW
     if is_short or job.packed or job.objective is None or engine.processes.count > 1 or not engine.may_cut:
         return None
@@ -86,7 +86,7 @@ def workload_of(
 
 # %% ../../nbs/learner/heaviest.ipynb #bbf948f0
 def outgrows(batch: Batch, workload: Workload) -> bool:
-    """`batch` is ready to be cut."""
+    """Whether `batch`, whose row lengths must be known, has so many more tokens that it needs a new plan."""
     return sum(map(sum, batch.row_lengths)) > 1.5 * workload.tokens
 
 

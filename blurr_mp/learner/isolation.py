@@ -27,7 +27,7 @@ _PROBE_TOKENS = 8
 
 
 def packs_rows(dl: object) -> bool:
-    """Whether `dl` was made with `pack`. Batches that a user has packed are the user's own business."""
+    """Whether `dl` was made with `pack`. Batches that a user has packed by hand are not checked."""
     return isinstance(dl, HFTextDL) and isinstance(dl.dataset, WholeRows)
 
 

@@ -31,7 +31,7 @@ def _length(value: object) -> int:
 
 
 def _longest_rows(dl: object) -> tuple[int, int]:
-    """Of the inputs and of the targets; 0 where that is not known."""
+    """The number of tokens in the longest input and in the longest target, or 0 where that is not known."""
     if (known := getattr(dl, "longest", None)) is not None:
         return known[0], known[1]
     items = dl if isinstance(dl, list) else getattr(dl, "dataset", None)
@@ -58,8 +58,8 @@ _MARGINS = (1 / 4, 1 / 16, 1 / 64)
 def prepare_ahead(
     prepare: Callable[[Job], None],  # Plans a job, or raises `JobDoesNotFit` and changes nothing
     job: Job,
-    earlier: Job | None,  # Of the plan in force
-    most_tokens: int | None,  # In a row that the model can run
+    earlier: Job | None,  # The job that the current plan was made for
+    most_tokens: int | None,  # The longest row that the model can run
 ) -> Job:
     """Prepare for `job`, or for longer rows if they have grown since `earlier`. Returns the job that was planned."""
 

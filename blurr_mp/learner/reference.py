@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from fastai.callback.schedule import LRFinder
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from torch import Tensor
@@ -97,7 +98,8 @@ def _every_row(learn: Learner, dl: Any) -> Any:
     A stream may have no end, so it gives the batches that are still to come in this fit.
     """
     if isinstance(dl, StreamDL):
-        return dl.upcoming(len(dl) * (learn.n_epoch - learn.epoch) - learn.iter - 1)
+        n_left = len(dl) * (learn.n_epoch - learn.epoch) - learn.iter - 1
+        return dl.upcoming(min([n_left, *(cb.num_it for cb in learn.cbs if isinstance(cb, LRFinder))]))
     if isinstance(dl, HFTextDL):
         return dl.new(shuffle=False, drop_last=False, by_length=True)
     return dl.new(shuffle=False, drop_last=False) if isinstance(dl, DataLoader) else dl
@@ -129,7 +131,7 @@ def _remember_all(reference: Reference, learn: Learner, engine: Engine) -> None:
 
 # %% ../../nbs/learner/reference.ipynb #1406ada4
 def reference_log_probs(learn: Learner, engine: Engine, batch: Batch, *, trains: bool) -> Tensor:
-    """For each row of `batch`. All processes call it, once the engine is ready for the batch."""
+    """The reference model's log-probability of each row of `batch`. Every process calls it, after planning."""
     reference: Reference = learn.loss_func.reference
     if not reference.is_final and _base_stays(engine):
         return _scores(learn, engine, batch, without_adapter=True)

@@ -45,16 +45,22 @@ _LABEL = DefaultColumn("label")
 
 def _check_arguments(task: type[Task], *, bs: object, valid_pct: object, pack: Packing, max_steps: object) -> None:
     if max_steps is not None and (isinstance(max_steps, bool) or not isinstance(max_steps, Integral) or max_steps < 1):
-        raise ValueError(f"max_steps is {max_steps!r}; it is the number of batches in an epoch, a whole number from 1.")
+        raise ValueError(
+            f"max_steps is {max_steps!r}; it is the number of batches in an epoch, and must be a whole number, at "
+            "least 1."
+        )
     if not isinstance(bs, Integral) or bs < 1:
-        raise ValueError(f"bs is {bs!r}; it must be a whole number, at least 1.")
+        raise ValueError(f"bs is {bs!r}; it is the number of rows in a batch, and must be a whole number, at least 1.")
     if not isinstance(valid_pct, Real) or not 0 <= float(valid_pct) < 1:
-        raise ValueError(f"valid_pct is {valid_pct!r}; it must be at least 0 and below 1, such as 0.2.")
+        raise ValueError(
+            f"valid_pct is {valid_pct!r}; it is the share of rows that are held out for validation, and must be at "
+            "least 0 and below 1, such as 0.2."
+        )
     if isinstance(pack, str) and pack != "whole":
         raise ValueError(f"pack is {pack!r}; it must be True, False or 'whole'.")
     if pack and not task.can_pack:
         able = " or ".join(repr(other.name) for other in all_tasks() if other.can_pack)
-        raise ValueError(f"Only the task {able} can pack its texts, not {task.name!r}.")
+        raise ValueError(f"Only the task {able} can pack its texts, not {task.name!r}. Leave pack out.")
 
 
 def _check_options(task: type[Task], given: Iterable[str]) -> None:
@@ -133,7 +139,10 @@ def rows_to_test(task: Task, items: Any, labelled: bool) -> TextRows:
 
 # %% ../../nbs/tasks/loaders.ipynb #0c70afc6
 class HFDataLoaders(DataLoaders):
-    """Training and validation batches of tokenized text. Has `hf_tokenizer`, `task` and, for classes, `vocab`."""
+    """fastai `DataLoaders` that give a Hugging Face model batches of tokenized text, for training and validation.
+
+    They have the attributes `hf_tokenizer` and `task`, and `vocab` if the task has classes.
+    """
 
     @classmethod
     def from_dataset(
@@ -141,21 +150,23 @@ class HFDataLoaders(DataLoaders):
         dataset: Table | Stream | Mapping[str, Table | Stream],
         hf_tokenizer: PreTrainedTokenizerBase,
         task: str,  # Such as "classification", "causal_lm" or "seq2seq"
-        text_col: Keys = _TEXT,  # A name or a position from 0, or two for pairs; a task may have another default
-        label_col: Keys = _LABEL,  # The same for what is to be learnt; several for multi-label or regression
+        text_col: Keys = _TEXT,  # The column of the texts, by name or position from 0, or two columns for pairs
+        label_col: Keys = _LABEL,  # The column of the targets, or several for multi-label or regression
         valid_pct: float = 0.2,  # Share of rows held out, unless `dataset` has a validation split
         bs: int = 8,
         max_length: int | None = None,  # Most tokens in a row; by default the tokenizer's own limit
         seed: int | None = None,  # Fixes the split and the order of batches
         *,
-        pack: Packing = False,  # "whole" puts several rows in one. True too, but joins the texts of "causal_lm".
+        pack: Packing = False,  # Put several rows in one. For "causal_lm", True cuts texts anywhere; "whole" never.
         max_steps: int | None = None,  # Batches in an epoch, going round the rows as needed. A stream must have it.
         path: str | Path = ".",  # Where a `Learner` saves
         device: torch.device | str | int | None = None,  # Where batches go; fastai's default device if None
         num_workers: int = 0,
         **task_options: Any,  # Those of the task, such as `label_delim` or `mask_pct`
     ) -> Self:
-        """Use a `Dataset` or `DatasetDict`, with its own splits and class names. One on disk stays there.
+        """Make loaders from a Hugging Face `Dataset` or `DatasetDict`, keeping its own splits and class names.
+
+        A data set on disk is tokenized into a cache file beside it, so it may be larger than memory.
 
         An `IterableDataset` of dicts is tokenized while it trains, and each epoch has its next `max_steps` batches.
         Unless it has a validation split, `valid_pct` of its first 1,000 rows are held out.
@@ -214,7 +225,7 @@ class HFDataLoaders(DataLoaders):
         seed: int | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Use a DataFrame. The arguments are those of `from_dataset`."""
+        """Make loaders from a pandas DataFrame. The other arguments are those of `from_dataset`."""
         kwargs.update(valid_pct=valid_pct, bs=bs, max_length=max_length, seed=seed)
         return cls.from_dataset(df, hf_tokenizer, task, text_col, label_col, **kwargs)
 
@@ -232,7 +243,7 @@ class HFDataLoaders(DataLoaders):
         encoding: str | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Read a CSV or TSV file. The other arguments are those of `from_dataset`."""
+        """Make loaders from a CSV or TSV file. The other arguments are those of `from_dataset`."""
         kind = task_class(task)
         keys = column_keys(kind, text_col, label_col)
         with reading(csv_path) as file:
@@ -253,7 +264,9 @@ class HFDataLoaders(DataLoaders):
         *args: Any,
         **kwargs: Any,
     ) -> Self:
-        """Read CSV, TSV, JSON, Parquet, a workbook or a format of the task's own, by the extension, also compressed.
+        """Make loaders from a file, which may be compressed, and whose extension tells its format.
+
+        It may be CSV, TSV, JSON, Parquet, an Excel workbook, or a format of the task's own, such as plain text.
 
         The other arguments are those of `from_dataset`. A mistake raises a one-line `ValueError` that names the file.
         """
@@ -270,6 +283,6 @@ class HFDataLoaders(DataLoaders):
         with_labels: bool = False,
         **kwargs: Any,
     ) -> HFTextDL:
-        """A loader of exactly `test_items`, in their order."""
+        """Make a loader for predictions. It has every one of `test_items`, in the order in which they were given."""
         loader: HFTextDL = self.valid.new(rows_to_test(self.valid_ds.row_format, test_items, with_labels), **kwargs)
         return loader

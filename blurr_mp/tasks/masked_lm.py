@@ -58,7 +58,10 @@ def check_masked_model(hf_model: nn.Module, loss: Loss) -> None:
             "AutoModelForMaskedLM, or use the task 'causal_lm'."
         )
     if isinstance(loss, LMLoss) and (is_causal(core) if loss.shift is None else loss.shift):
-        raise ValueError("This LMLoss shifts the targets, and a mask's is in its own place. Use LMLoss(shift=False).")
+        raise ValueError(
+            "This LMLoss shifts the targets to predict the next token, and a masked token is predicted at its own "
+            "position. Use LMLoss(shift=False)."
+        )
 
 # %% ../../nbs/tasks/masked_lm.ipynb #17503d3d
 def with_masks_filled(text: str, token_ids: Sequence[int], tokenizer: Any) -> str:

@@ -100,7 +100,7 @@ class TrainingStream:
                 "The tokenizer sets no limit to a row's length, and the rows of a stream cannot be measured before "
                 "training, so there is no telling how much memory they need. Give max_length, such as 1024."
             )
-        if task.pack_length is None:
+        if task.pack_length is None and not task.joins_texts(task.pack):
             report(
                 f"A row of the stream may have up to {task.encoder.max_length:,} tokens, so memory is planned for "
                 "that. If the rows are shorter, give max_length."

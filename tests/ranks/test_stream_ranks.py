@@ -4,7 +4,7 @@ import pytest
 from chats import quiet_learner
 from fastai.optimizer import SGD
 from oracle import assert_same, own_loss, plain_run
-from spreading import BASIC, CheckPlan, StepLosses, assert_weights, layouts
+from spreading import DP, PP, CheckPlan, StepLosses, assert_weights, layouts
 from streams import Rows, numbered_rows, stream_loaders
 from zoo import tiny
 
@@ -13,7 +13,7 @@ from blurr_mp.all import ModelParallelCallback
 pytestmark = pytest.mark.on_ranks
 
 
-@layouts(*BASIC)
+@layouts(PP, DP)
 def test_a_stream_equals_plain_pytorch(layout):
     twin, dls = (stream_loaders(Rows(numbered_rows(15)), pool=7, max_steps=3) for _ in range(2))
     model = tiny("llama")
