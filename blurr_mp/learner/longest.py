@@ -31,7 +31,7 @@ def _length(value: object) -> int:
 
 
 def _longest_rows(dl: object) -> tuple[int, int]:
-    """Of the inputs and of the targets; 0 where that is not known."""
+    """The number of tokens in the longest input and in the longest target, or 0 where that is not known."""
     if (known := getattr(dl, "longest", None)) is not None:
         return known[0], known[1]
     items = dl if isinstance(dl, list) else getattr(dl, "dataset", None)
@@ -44,7 +44,9 @@ def _longest_rows(dl: object) -> tuple[int, int]:
 def largest_sizes(dl: object, seen: Sizes) -> Sizes:
     """The largest batch that `dl` is known to hold, and at least `seen`."""
     rows = getattr(dl, "bs", None) or getattr(dl, "batch_size", None) or 0
-    rows = min(rows, getattr(dl, "n", None) or rows) * rows_per_sample(dl)
+    if getattr(dl, "max_steps", None) is None:  # Otherwise it goes round its rows, and fills every batch.
+        rows = min(rows, getattr(dl, "n", None) or rows)
+    rows *= rows_per_sample(dl)
     length, target_length = _longest_rows(dl)
     target_length = max(seen.target_length, target_length) if seen.target_length else 0
     return Sizes(max(seen.rows, rows), max(seen.length, length), target_length)
@@ -56,8 +58,8 @@ _MARGINS = (1 / 4, 1 / 16, 1 / 64)
 def prepare_ahead(
     prepare: Callable[[Job], None],  # Plans a job, or raises `JobDoesNotFit` and changes nothing
     job: Job,
-    earlier: Job | None,  # Of the plan in force
-    most_tokens: int | None,  # In a row that the model can run
+    earlier: Job | None,  # The job that the current plan was made for
+    most_tokens: int | None,  # The longest row that the model can run
 ) -> Job:
     """Prepare for `job`, or for longer rows if they have grown since `earlier`. Returns the job that was planned."""
 
