@@ -45,7 +45,9 @@ class PairEncoder(Encoder):
         super().__post_init__()
         least = self.hf_tokenizer.num_special_tokens_to_add(pair=True) + 2
         if self.max_length is not None and self.max_length < least:
-            raise ValueError(f"max_length is {self.max_length}; a pair of texts needs at least {least} tokens.")
+            raise ValueError(
+                f"max_length is {self.max_length}, but a pair of texts needs at least {least} tokens. Raise max_length."
+            )
 
     def _tokenize_pairs(self, pairs: Sequence[Pair], **options: Any) -> Any:
         firsts, seconds = map(list, zip(*pairs, strict=True))
@@ -81,7 +83,7 @@ class PairEncoder(Encoder):
         return EncodedPairs(ids, type_ids, truncated)
 
     def decode(self, ids: Tensor) -> TitledStr:
-        """The two texts, with a bar where the tokenizer's markers part them."""
+        """Return the two texts, with a vertical bar where the tokenizer's special tokens separate them."""
         markers = {token for token, is_marker in self._example() if is_marker} | {IGNORED}
         runs = [list(run) for is_marker, run in groupby(ids.tolist(), markers.__contains__) if not is_marker]
         return TitledStr(" | ".join(self.hf_tokenizer.decode(run, skip_special_tokens=True) for run in runs))

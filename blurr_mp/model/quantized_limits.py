@@ -29,8 +29,8 @@ __all__ = []
 
 # %% ../../nbs/model/quantized_limits.ipynb #ba573e35
 FP16_WEIGHTS = (
-    "With llm_int8_has_fp16_weight=True the weights stay in 16 bits and are quantized anew in each pass, which saves "
-    "no memory and is not supported. Leave that setting out."
+    "With llm_int8_has_fp16_weight=True the weights stay in 16 bits and are quantized again in each pass, which "
+    "saves no memory and is not supported. Leave that setting out."
 )
 
 
@@ -71,7 +71,7 @@ def check_quantized(core: Any) -> None:
         if is_rearranged_for_cpu(layer.weight):
             raise ValueError(
                 f"bitsandbytes has rearranged the weight of {name} for inference on this CPU, and it can no longer be "
-                "trained or moved. Load the model anew, and give it to the Learner before you run it."
+                "trained or moved. Load the model again, and give it to the Learner before you run it."
             )
 
 # %% ../../nbs/model/quantized_limits.ipynb #35ec981d
@@ -81,7 +81,7 @@ def is_adapter_layer(module: nn.Module) -> bool:
 
 
 def check_adapters(core: nn.Module) -> None:
-    """Refuse to train a quantized model in a way that cannot be meant."""
+    """Refuse to train a quantized model that has no adapters, or whose quantized weights require a gradient."""
     layers = bnb_layers(core)
     if thawed := [name for name, layer in layers.items() if layer.weight.requires_grad]:
         raise ValueError(
@@ -102,12 +102,12 @@ def layers_with_outliers(core: nn.Module) -> dict[str, Any]:
 
 
 def why_tokens_are_coupled(core: nn.Module) -> str | None:
-    """Completes "because ...", with the remedy. None if no layer looks for outliers."""
+    """Say why an int8 model's batch cannot be split, in words that follow "because". Return None if it can be."""
     if not layers_with_outliers(core):
         return None
     return (
-        "the int8 layers choose their outliers by all the tokens of a batch (to lift that, load the model in 4 bits, "
-        "or with llm_int8_threshold=0 in its BitsAndBytesConfig)"
+        "the int8 layers choose their outliers from all the tokens of a batch at once (to avoid that, load the model "
+        "in 4 bits, or with llm_int8_threshold=0 in its BitsAndBytesConfig)"
     )
 
 # %% ../../nbs/model/quantized_limits.ipynb #a2cea64b
@@ -120,11 +120,11 @@ def computes_in_few_bits(core: nn.Module) -> bool:
 
 
 def notes_on_quantization(core: nn.Module) -> list[str]:
-    """For a plan. bitsandbytes takes only linear layers, and most mixtures stack their experts in one tensor."""
+    """Return a plan's note on experts that stay unquantized: bitsandbytes skips those stacked in one tensor."""
     stacked = [param for name, param in core.named_parameters() if "expert" in name and param.dim() == 3]
     if not (stacked and bnb_layers(core)):
         return []
     return [
-        f"bitsandbytes does not quantize this model's experts, so their {format_bytes(sum(map(weight_bytes, stacked)))}"
-        " are counted as they are."
+        "bitsandbytes does not quantize this model's experts, so their "
+        f"{format_bytes(sum(map(weight_bytes, stacked)))} are counted at full size."
     ]

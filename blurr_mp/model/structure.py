@@ -57,12 +57,12 @@ def _other_units(module: nn.Module, stacks: Stacks, prefix: str = "") -> Iterato
 
 # %% ../../nbs/model/structure.ipynb #f45f775c
 def _signature(module: nn.Module) -> Hashable:
-    """Equal for modules that do the same work."""
+    """Return a value that is equal for modules that do the same work."""
     return tuple((name, t.shape, t.dtype, t.requires_grad) for name, t in named_tensors(module))
 
 
 def _representatives(stacks: Stacks) -> dict[str, str]:
-    """For each block, the first of its kind."""
+    """Map each block's name to that of the first block of the same kind."""
     first_of_kind: dict[tuple[object, ...], str] = {}
     found = {}
     for stack, layers in stacks.items():
@@ -117,7 +117,10 @@ class _Watched(NamedTuple):
 
 
 def _reads_side_input(arguments: Arguments, earlier_output: object) -> bool:
-    """Every weight requires a gradient here, so an argument that does comes from one. The first is the hidden state."""
+    """Whether a block reads anything trainable besides the hidden state, which is its first argument.
+
+    Every weight requires a gradient here, so an argument that requires one was computed from a weight.
+    """
     args, kwargs = arguments
     handed_on = {id(tensor) for tensor in tensors_in(earlier_output)}
     is_computed = any(tensor.requires_grad and id(tensor) not in handed_on for tensor in tensors_in(arguments)[1:])
@@ -213,7 +216,7 @@ def _number_units(calls: list[_Call], stack_names: list[str], stand_ins: dict[st
 
 # %% ../../nbs/model/structure.ipynb #4c85ce69
 class _Unreadable(Exception):
-    """Its message gives the cause, and then the remedy."""
+    """Raised when a model's structure cannot be read. The message gives the cause, and then the remedy."""
 
 
 _ONE_DEVICE = "Train it on one device, without the callback."
@@ -242,7 +245,7 @@ def _read(core: PreTrainedModel) -> Structure:
         raise _Unreadable(f"its blocks are not called once each, in order. {_NEEDS_BLOCKS}")
     ties = _find_ties(core, names)
     if any(name in stand_ins for tie in ties for name in tie):
-        raise _Unreadable(f"its blocks share weights, so they cannot lie on different devices. {_ONE_DEVICE}")
+        raise _Unreadable(f"its blocks share weights, so they cannot be on different devices. {_ONE_DEVICE}")
     units = _number_units(watched.calls, stack_names, stand_ins)
     return Structure(
         units,
@@ -262,13 +265,13 @@ def _check_span_head(core: PreTrainedModel) -> None:
     name, n_outputs = type(core).__name__, core.config.num_labels
     if name.endswith("ForQuestionAnswering") and n_outputs != 2:
         raise ValueError(
-            f"{name} has num_labels={n_outputs}, and points at answers with two outputs, a start and an end. Load it "
-            "with num_labels=2, or use another class for data that has no questions."
+            f"{name} has num_labels={n_outputs}, but a question-answering model needs two outputs, for the answer's "
+            "start and end. Load it with num_labels=2, or use another class for data that has no questions."
         )
 
 
 def fingerprint(core: PreTrainedModel) -> tuple[object, ...]:
-    """Equal for models whose dry runs are equal."""
+    """Return a value that is equal for models whose dry runs are equal."""
     first_names: dict[Tensor, str] = {}
     ties = tuple(first_names.setdefault(tensor, name) for name, tensor in named_tensors(core))
     modules = tuple((type(module), getattr(module, "p", None), *layer_settings(module)) for module in core.modules())
@@ -276,7 +279,7 @@ def fingerprint(core: PreTrainedModel) -> tuple[object, ...]:
 
 
 def read_structure(model: nn.Module) -> Structure:
-    """The structure of a bare, wrapped or PEFT model. One that cannot be read is refused by name."""
+    """Return the structure of a bare, wrapped or PEFT model. Raises `ValueError` if it cannot be read."""
     core = core_of(model)
     note_layers(core)
     if (structure := state_of(core).full_structure) is not None:
@@ -291,7 +294,8 @@ def read_structure(model: nn.Module) -> Structure:
         except Exception as error:
             _check_span_head(core)
             raise ValueError(
-                f"{type(core).__name__} cannot be split: its forward pass fails on a blank batch without data, which "
-                f"is how its parts are found. The error was {in_brief(error)}. {_ONE_DEVICE}"
+                f"{type(core).__name__} cannot be split: the library finds a model's parts by running its forward "
+                f"pass on the meta device, without data, and that failed. The error was {in_brief(error)}. "
+                f"{_ONE_DEVICE}"
             ) from error
     return _STRUCTURES[key]

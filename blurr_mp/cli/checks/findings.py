@@ -39,7 +39,7 @@ class Finding(NamedTuple):
 
     @classmethod
     def judged(cls, passed: bool, text: str, remedy: str) -> Finding:
-        """The `remedy` is shown only with a failure."""
+        """Return a finding that has passed or failed. The `remedy` is shown only with a failure."""
         return cls("ok", text) if passed else cls("FAILED", f"{text} {remedy}")
 
     @classmethod
@@ -47,4 +47,7 @@ class Finding(NamedTuple):
         return cls("FAILED", without_private(f"{type(error).__name__}: {error}")[:600])
 
 
-REPORT_IT = "If the links are sound and no other program uses the devices, please report this as a bug in blurr_mp."
+REPORT_IT = (
+    "If the links between the devices passed their test and no other program is using the devices, please report "
+    "this as a bug in blurr_mp."
+)

@@ -30,13 +30,14 @@ __all__ = []
 
 # %% ../../../nbs/cli/checks/ranks.ipynb #311682b3
 _REMEDY = (
-    "Training across these ranks would be wrong. Turn off IOMMU or PCIe ACS, or start torchrun with NCCL_P2P_DISABLE=1."
+    "Training across these ranks would give wrong results. Turn off IOMMU or PCIe ACS in the machine's BIOS, or "
+    "start torchrun with NCCL_P2P_DISABLE=1."
 )
 _TIMED_BYTES = 2**24
 
 
 def _pairs(machines: Sequence[int]) -> list[tuple[int, int]]:
-    """`machines` has the number of each rank's machine."""
+    """Return the pairs of ranks whose links are tried. `machines` has the number of each rank's machine."""
     ranks = range(len(machines))
     return [
         (one, other)
@@ -66,7 +67,7 @@ class _Links:
             dist.recv(tensor, source, self.group)
 
     def _arrives(self, source: int, target: int, n_bytes: int) -> bool:
-        """On the source it is always true."""
+        """Send a pattern from `source` to `target`, and say whether it arrived intact. The source always says yes."""
         pattern = self._pattern(source, target, n_bytes)
         tensor = (pattern if self.world.rank == source else ~pattern).to(self.world.device)
         self._pass(tensor, source, target)
@@ -86,7 +87,7 @@ class _Links:
                 if not all(arrivals):
                     faults.append(f"from rank {source} to rank {target}")
         if found := [fault for own in self.world.everyones(faults) for fault in own]:
-            return Finding("FAILED", f"Data arrives changed {'; '.join(found)}. {_REMEDY}")
+            return Finding("FAILED", f"Data arrives corrupted {'; '.join(found)}. {_REMEDY}")
         return Finding("ok", f"Data arrives intact on all {2 * len(self.pairs)} links, and in a sum over all ranks.")
 
     def rates(self) -> dict[str, float]:

@@ -29,9 +29,9 @@ def convert_later(core: nn.Module, dtype: torch.dtype) -> None:
 
 
 def check_layout(layout: Layout | None) -> None:
-    """Refuse a layout for another number of processes."""
+    """Refuse a layout that needs a different number of processes than were started."""
     if layout is not None and layout.ranks != (ranks := launched_ranks()):
         raise ValueError(
             f"The layout {layout} needs {layout.ranks} ranks, and there {'is' if ranks == 1 else 'are'} "
-            f"{ranks}. Start it with torchrun --nproc-per-node {layout.ranks}, or change the layout."
+            f"{ranks}. Start the script with torchrun --nproc-per-node {layout.ranks}, or change dp, pp and tp."
         )

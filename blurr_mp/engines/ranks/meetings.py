@@ -21,7 +21,7 @@ _LIBRARIES = {"blurr_mp", "fastai", "fastcore", "torch", "contextlib"}
 
 
 def _line_of_the_script() -> str:
-    """The innermost call that the user's own code made."""
+    """Return the file and the line of the innermost call that the user's own code made."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
@@ -33,9 +33,10 @@ def _out_of_step(purposes: Sequence[str]) -> str:
     first_with = {purpose: purposes.index(purpose) for purpose in purposes}
     places = " ".join(f"Rank {rank} is at {purpose}." for purpose, rank in first_with.items())
     return (
-        f"The ranks are out of step. {places} Give every rank the same model, options and whole DataLoaders, since "
-        "the library shares out the rows itself. Call the Learner's methods on every rank, and let callbacks that "
-        "cancel or change something decide alike on all."
+        f"The ranks are out of step. {places} The processes are no longer doing the same thing. Give every rank the "
+        "same model, options and whole DataLoaders, since the library divides each batch between the ranks itself. "
+        "Call the Learner's methods on every rank, and make sure that a callback that cancels or changes something "
+        "makes the same decision on all of them."
     )
 
 # %% ../../../nbs/engines/ranks/meetings.ipynb #85272aa5
@@ -48,7 +49,10 @@ def digest(text: str) -> int:
 
 
 def meet(group: ProcessGroup, purpose: str, numbers: Sequence[int] = ()) -> list[int]:
-    """Wait for all ranks, and return the largest of each of their `numbers`. Another purpose raises `ValueError`."""
+    """Wait for all ranks, and return the largest of each of their `numbers`.
+
+    Raises `ValueError` if another rank has come for a different `purpose`.
+    """
     assert len(numbers) <= _SLOTS
     own = digest(purpose)
     record = torch.tensor([own, -own, *numbers, *[0] * (_SLOTS - len(numbers))], device="cpu")
