@@ -12,6 +12,7 @@ from texts import word_tokenizer
 from zoo import tiny
 
 from blurr_mp.all import get_hf_objects
+from blurr_mp.model.accelerator import working_accelerator
 
 logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # An int8 layer warns on each call with fp32 inputs.
 
@@ -55,7 +56,7 @@ def theirs(folder, kind, device_map=None, **options):
 
 
 def one_device():
-    kind = torch.accelerator.current_accelerator(check_available=True)
+    kind = working_accelerator()
     return torch.device("cpu") if kind is None else torch.device(kind.type, torch.accelerator.current_device_index())
 
 

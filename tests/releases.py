@@ -9,7 +9,7 @@ from blurr_mp.model.needs import FIRST_EXPORTS, Need, need_of_export
 
 def skip_without(need):
     """A mark. A `Need` looks only at the libraries that are in use, so they are imported first."""
-    for name in need.versions.keys() & {"torch", "transformers", "peft"}:
+    for name in need.versions:
         importlib.import_module(name)
     old = need.too_old()
     reason = "needs " + " and ".join(f"{name} {need.versions[name]}" for name in old)

@@ -6,10 +6,13 @@ from adapted import with_lora
 from fastai.callback.core import Callback
 from hardware import use_devices
 from oracle import Record, assert_same, assert_trains_like_plain, learner, plain_run
+from releases import skip_without
 from zoo import batch, batches, tiny
 
 from blurr_mp.all import ModelParallelCallback, plan_training
+from blurr_mp.model.needs import COMPILING
 
+pytestmark = skip_without(COMPILING)
 COMPILED = {"compile": True, "micro_batches": 1}
 
 

@@ -9,6 +9,7 @@ from oracle import learner
 from zoo import batch, tiny
 
 from blurr_mp.all import deparallelize, parallelize
+from blurr_mp.model.accelerator import on_device
 
 current = torch.accelerator.current_device_index
 
@@ -37,7 +38,7 @@ def test_in_training_and_recomputation(threads):
     seen, (*stages, users) = watching(model), use_devices(3)
     options = {"micro_batches": 2, "checkpointing": True, "verify": False}
     learn = learner(model, [batch(model)], {stages[0]: [0, 1], stages[1]: [2, 3]}, callback=options, valid=[])
-    with torch.accelerator.device_index(torch.device(users).index), torch.autograd.set_multithreading_enabled(threads):
+    with on_device(torch.device(users).index), torch.autograd.set_multithreading_enabled(threads):
         learn.fit(1)
         assert current() == 2
     assert set(seen) == {(0, 0), (1, 1)}

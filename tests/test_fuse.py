@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 import zoo
 from hardware import use_devices, vgpu
+from releases import needs
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.flop_counter import FlopCounterMode
@@ -229,6 +230,7 @@ def test_a_backward_pass_after_the_step_recomputes_with_fused_layers(checkpointi
 
 
 @pytest.mark.virtual
+@needs(torch="2.9")  # Its RMS norm is one kernel.
 def test_it_launches_fewer_kernels_and_keeps_less():
     model = adapted.with_lora(zoo.tiny("llama", num_hidden_layers=2).bfloat16()).get_base_model()
     blocks, ids = read_structure(model).blocks, torch.ones(4, 64, dtype=torch.long, device="vgpu:0")

@@ -13,6 +13,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner, SkipToEpoch
+from releases import needs
 from torch import nn
 from torch.utils import _python_dispatch, _pytree
 from zoo import tiny
@@ -107,6 +108,7 @@ PROBES = {
     "_version": counts_writes,
     "_base": lambda: torch.ones(2)._base is None and torch.ones(2).view(1, 2)._base is not None,
     "_grouped_mm": lambda: "torch._grouped_mm" in inspect.getsource(F.grouped_mm),
+    "_fused_rms_norm_backward": lambda: callable(torch.ops.aten._fused_rms_norm_backward),
     "_to_copy": lambda: torch.ops.aten._to_copy(torch.ones(1), dtype=torch.int).dtype == torch.int,
     "_fused_sdp_choice": lambda: torch._fused_sdp_choice(*torch.ones(3, 1, 1, 2, 8), dropout_p=0.1) == 0,
     "_unsafe_view": lambda: not torch.ops.aten._unsafe_view.default.is_view,
@@ -144,7 +146,13 @@ def test_learner_method(name):
     assert f"self.{name}" in inspect.getsource(getattr(Learner, caller))
 
 
-@pytest.mark.parametrize("name", PROBES)
+LATER = {
+    "_grouped_mm": needs(torch="2.10"),
+    "_fused_rms_norm_backward": needs(torch="2.9"),
+}  # Used only where they exist
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=LATER.get(name, ())) for name in PROBES])
 def test_private_name(name):
     assert PROBES[name]()
 

@@ -67,7 +67,7 @@ def test_the_wide_activations_never_exist_whole():
     model.model.embed_tokens.requires_grad_()
     blocks, ids = read_structure(model).blocks, torch.ones(8, 64, dtype=torch.long, device="vgpu:0")
     model.to("vgpu:0")
-    before = torch.accelerator.memory_allocated(0)
+    before = vgpu.memory_allocated(0)
     with vgpu.measure() as run, transformed(model, blocks, StepSetup(**IN_PIECES)):
         model.model(ids, use_cache=False).last_hidden_state.sum().backward()
     assert run.peak_bytes[0] - before < ids.numel() * 2048 * 4

@@ -20,6 +20,7 @@ from torch import Tensor
 from ..engines.interface import Engine
 from .saved_adapters import name_in_base
 from .saved_quantized import UNQUANTIZED, Packed, packed_weight, quantized_layers
+from ..model.accelerator import working_accelerator
 from ..model.devices import CPU
 from ..model.torch_internals import local_part, writes_to
 
@@ -64,7 +65,7 @@ def _of_packed(weight: Packed) -> Fingerprint:
 
 # %% ../../nbs/learner/fingerprints.ipynb #80f19be9
 def _accelerator() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or CPU
+    return working_accelerator() or CPU
 
 
 def _quantizer() -> str:

@@ -5,36 +5,63 @@
 # %% ../../nbs/model/checkpoint_internals.ipynb #9bc8aae7
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/model/checkpoint_internals.ipynb #8aec5964
+# %% ../../nbs/model/checkpoint_internals.ipynb #e8c23124
+_FUNCTION = "_gradient_checkpointing_func"
+
+
 def checkpoints_itself(block: nn.Module) -> bool:
     return bool(getattr(block, "gradient_checkpointing", False))
 
 
+def _checkpoints_whole_call(block: nn.Module) -> bool:
+    return isinstance(block, GradientCheckpointingLayer) and "__call__" in vars(GradientCheckpointingLayer)
+
+
 @contextmanager
-def own_checkpoints_within(block: nn.Module, context: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
-    """What a block checkpoints by itself while this lasts runs within `context`, also when it is recomputed."""
-    attributes, name = vars(block), "_gradient_checkpointing_func"
-    if name not in attributes:
+def _with_attributes(block: nn.Module, attributes: dict[str, Any]) -> Iterator[None]:
+    earlier = {name: vars(block)[name] for name in attributes if name in vars(block)}
+    vars(block).update(attributes)
+    try:
         yield
-        return
-    checkpoint = attributes[name]
+    finally:
+        for name in attributes:
+            del vars(block)[name]
+        vars(block).update(earlier)
+
+
+def own_checkpoints_within(
+    block: nn.Module, context: Callable[[], AbstractContextManager[object]]
+) -> AbstractContextManager[None]:
+    """While this lasts, whatever a block checkpoints by itself runs within `context`, also when it is recomputed."""
+    if _FUNCTION not in vars(block):
+        return nullcontext()
+    checkpoint, forward = vars(block)[_FUNCTION], block.forward
 
     def run(work: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         with context():
             return work(*args, **kwargs)
 
-    attributes[name] = lambda work, *args, **kwargs: checkpoint(partial(run, work), *args, **kwargs)
-    try:
-        yield
-    finally:
-        attributes[name] = checkpoint
+    def checkpointed(work: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        return checkpoint(partial(run, work), *args, **kwargs)
+
+    def checkpointed_forward(*args: Any, **kwargs: Any) -> object:
+        if block.training and torch.is_grad_enabled():
+            return checkpointed(partial(forward, **kwargs), *args)
+        return forward(*args, **kwargs)
+
+    if _checkpoints_whole_call(block):
+        return _with_attributes(block, {_FUNCTION: operator.call, "forward": checkpointed_forward})
+    return _with_attributes(block, {_FUNCTION: checkpointed})

@@ -13,6 +13,13 @@ from itertools import pairwise
 import psutil
 import torch
 
+from blurr_mp.model.accelerator import (
+    built_accelerator,
+    free_and_total_memory,
+    memory_allocated,
+    memory_reserved,
+    working_accelerator,
+)
 from .weights import weight_bytes
 
 # %% auto #0
@@ -25,7 +32,7 @@ DeviceLike = int | str | torch.device
 
 def _usable_devices() -> list[torch.device]:
     """Every accelerator that works, or the CPU if there is none."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    accelerator = working_accelerator()
     if accelerator is None:
         return [CPU]
     return [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
@@ -55,7 +62,7 @@ def _why_unusable(kind: str) -> str | None:
 
 def visible_devices() -> list[torch.device]:
     """The devices that "auto" stands for: every accelerator, or the CPU on a machine that has none."""
-    devices, built_for = _usable_devices(), torch.accelerator.current_accelerator()
+    devices, built_for = _usable_devices(), built_accelerator()
     if devices == [CPU] and built_for is not None and (reason := _why_unusable(built_for.type)):
         raise ValueError(
             f"This machine has a {built_for.type} device that PyTorch cannot use: {reason}. Update the driver, or "
@@ -105,8 +112,8 @@ def room_on(device: torch.device, ours: Iterable[torch.Tensor] = ()) -> int:
     taken = sum(weight_bytes(tensor) for tensor in ours if tensor.device == device)
     if device.type == "cpu":
         return int(psutil.virtual_memory().available) + taken
-    free, _ = torch.accelerator.get_memory_info(device)
-    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    free, _ = free_and_total_memory(device)
+    cached = memory_reserved(device) - memory_allocated(device)
     return free + cached + taken
 
 # %% ../../nbs/model/devices.ipynb #fb89e2f6

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -23,7 +23,7 @@ from .bnb_internals import bnb_layers, held_by, note_layers
 from .hf_internals import is_seq2seq, use_dense_experts, use_standard_attention, use_torch_kernels
 from .quantized_kernels import steps_of
 from .state import ModelState, state_of
-from .torch_internals import hook_tables, map_tensors
+from .torch_internals import has_rms_norm_kernel, hook_tables, map_tensors
 from .weights import blank_weight
 from .without_data import WithoutData, autocast_dtype, autocast_on_meta
 
@@ -130,8 +130,10 @@ class LikeAnAccelerator(TorchFunctionMode):
             dtype = torch.float32 if name in _CAST_UP else lower
             args, kwargs = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
         if attends:
-            return self.attention(*args, **kwargs)
-        if func is F.rms_norm:
+            # Autocast casts attention's arguments, and not its steps. A checkpointed block is within this mode twice.
+            with torch.autocast("meta", enabled=False) if autocast_dtype("meta") else nullcontext():
+                return self.attention(*args, **kwargs)
+        if func is F.rms_norm and has_rms_norm_kernel():
             return _like_fused_rms_norm(*args, **kwargs)
         if func is F.dropout and kwargs["training"] and kwargs["p"] > 0:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]

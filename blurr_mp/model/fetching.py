@@ -15,6 +15,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from .accelerator import on_stream
 from .hook_internals import after_backward, is_in_backward
 from .torch_internals import hook_tables, next_node_number, node_number, tensors_in
 from .waiting import by_values
@@ -77,7 +78,7 @@ class _Copy:
                     place.untyped_storage().resize_(place.nbytes)
             # Kernels that are still queued may be using the memory that was just handed out again.
             stream.wait_stream(torch.accelerator.current_stream(self.device))
-            with stream:
+            with on_stream(stream):
                 for place, home in zip(self.places, self.homes, strict=True):
                     place.data.copy_(home, non_blocking=True)  # Through `data`, or autograd would see a change.
             self.arrival = stream.record_event()

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 
 from ..errors import WeightsDoNotFit
 from .accelerate_internals import is_dispatched, remove_dispatch
+from .accelerator import empty_cache, on_device
 from .bnb_internals import note_layers, source_of
 from .byte_units import format_bytes
 from .carrying import Arguments, carry_arguments
@@ -81,7 +82,7 @@ def enter_device(module: nn.Module, args: object) -> None:
     device = device_of(module)
     if device.type not in ("cpu", "meta"):
         switch = _device_switch.get() or ExitStack()
-        switch.enter_context(torch.accelerator.device_index(device.index))
+        switch.enter_context(on_device(device.index))
         _device_switch.set(switch)
 
 
@@ -95,7 +96,7 @@ def leave_device(*_: object) -> None:
 def keeping_current_device(core: nn.Module) -> AbstractContextManager[None]:
     """Put the current device back at the end. PyTorch calls no hook after Ctrl-C, so a unit may fail to."""
     is_accelerated = any(device != str(CPU) for device in state_of(core).devices)
-    return torch.accelerator.device_index(torch.accelerator.current_device_index() if is_accelerated else None)
+    return on_device(torch.accelerator.current_device_index() if is_accelerated else None)
 
 # %% ../../nbs/model/placing.ipynb #5e3e6dc4
 _OUR_HOOKS = (follow_weights, receive_batch, enter_device, leave_device)
@@ -261,5 +262,4 @@ def unplace(core: PreTrainedModel) -> None:
     take_over(core)
     move_weights(dict.fromkeys(chain(core.parameters(), core.buffers()), CPU))
     forget_placement(core)
-    if torch.accelerator.is_available():
-        torch.accelerator.empty_cache()
+    empty_cache()

@@ -44,7 +44,12 @@ GROUPED_PRODUCT = "_grouped_mm"
 
 def is_grouped_product(op: Any) -> bool:
     """Whether a dispatched operation multiplies each group of rows by a matrix of its own, as experts do."""
-    return op is getattr(torch.ops.aten, GROUPED_PRODUCT).default
+    return bool(op.__name__ == f"{GROUPED_PRODUCT}.default")  # By name, because PyTorch 2.6 has no such operation.
+
+
+def has_rms_norm_kernel() -> bool:
+    """Whether an accelerator computes an RMS norm in one kernel each way. Before PyTorch 2.9 it took several."""
+    return hasattr(torch.ops.aten, "_fused_rms_norm_backward")
 
 
 def is_conversion(op: Any) -> bool:

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..model.needs import COMPILING
 from ..model.torch_internals import map_tensors, mark_sizes_as_changing
 from .casts import WeightCasts
 from .masks import Mirrored
@@ -34,6 +35,7 @@ def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 @cache
 def _compiled_run() -> Callable[..., Any]:
     """Return the compiled function. It is made on first use, because importing the compiler takes seconds."""
+    COMPILING.check()  # The Learner may have been exported where the libraries were newer.
     settings: dict[str, Any] = {"options": {"fallback_random": True}, "recompile_limit": _MOST_VERSIONS}
     return torch.compile(_run_block, **settings)
 

@@ -76,9 +76,12 @@ class _SavedPieces:
         self.waiting: dict[int, Tensor] = {}
 
     def saving_as(self, number: int) -> saved_tensors_hooks:
-        return saved_tensors_hooks(lambda piece: number, self._take)
+        # An older PyTorch saves an empty tensor of its own beside the piece, and that one is kept as it is.
+        return saved_tensors_hooks(lambda saved: number if saved.numel() else saved, self._take)
 
-    def _take(self, number: int) -> Tensor:
+    def _take(self, number: int | Tensor) -> Tensor:
+        if isinstance(number, Tensor):
+            return number
         if number not in self.waiting:  # A checkpoint gives a saved tensor only once in each backward pass.
             self.waiting = dict(enumerate(_tokens_in_pieces(self.hidden.read(), self.n_tokens)))
         return self.waiting.pop(number)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
-from hardware import use_devices
+from hardware import use_devices, vgpu
 from oracle import assert_same, learner, plain_logits, weights
 from safetensors.torch import load_file
 from zoo import batch, batches, tiny
@@ -124,9 +124,9 @@ def test_no_device_takes_part():
     model = as_if_trained(tiny("llama").bfloat16(), lora())
     learn = learner(model, batches(model), use_devices(2))
     for index in range(2):
-        torch.accelerator.reset_peak_memory_stats(index)
+        vgpu.reset_peak_memory_stats(index)
     learn.save_pretrained("out", merge=True)
-    assert all(torch.accelerator.max_memory_allocated(i) == torch.accelerator.memory_allocated(i) for i in range(2))
+    assert all(vgpu.max_memory_allocated(i) == vgpu.memory_allocated(i) for i in range(2))
 
 
 @pytest.mark.parametrize(

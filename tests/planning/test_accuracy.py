@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from hardware import vgpu
 from oracle import assert_same, weights
+from releases import needs
 
 from blurr_mp.all import DPOLoss, LMLoss, ModelParallelCallback, plan_training
 
@@ -27,6 +28,7 @@ from virtual import train
 
 pytestmark = pytest.mark.virtual
 TOLERANCE = 0.05
+runs_the_peer = needs(accelerate="1.16", transformers="5.27.1")  # The benchmarks compare with today's releases.
 
 
 @pytest.mark.parametrize("name", ["gpt2_xl_4", pytest.param("llama_8b_lora_2", marks=pytest.mark.sweep)])
@@ -109,6 +111,7 @@ def test_a_job_that_fits_only_when_offloaded_has_the_same_result():
     assert_same(weights(cramped), weights(roomy))
 
 
+@runs_the_peer
 def test_the_peer_accumulates_to_the_step_of_the_whole_batch():
     job = SmallJob("llama", rows=4)
     model = job.build()
@@ -124,6 +127,7 @@ def test_the_peer_accumulates_to_the_step_of_the_whole_batch():
     assert_same(weights(model), weights(plain))
 
 
+@runs_the_peer
 def test_the_peer_checkpoints_only_if_nothing_fits_without():
     job = jobs.Job(model="gpt2_medium", devices=2, rows=1, length=1024)
     setting, step = peer.fastest(job)

@@ -46,7 +46,7 @@ def test_each_weight_is_cast_once_a_step(checkpointing):
     job, cast = SmallJob("gpt2", width=16, rows=4, length=4), []
     model = job.build()
     if checkpointing == "transformers'":
-        model.activation_checkpointing_enable({"use_reentrant": True})
+        model.gradient_checkpointing_enable({"use_reentrant": True})
     watched = {name: param for name, param in model.named_parameters() if ".c_" in name}
     callback = ModelParallelCallback(micro_batches=4, checkpointing=checkpointing == "ours", verify=False)
     with Casts():
@@ -64,6 +64,14 @@ def test_the_math_kernel_is_counted_where_a_device_takes_it(family, precision):
     assert plan.peak_bytes == pytest.approx(peaks, rel=0.05)
     assert sum(peaks) > 1.5 * sum(fused.peak_bytes)
     assert "no fused kernel" in str(plan) and "fused kernel" not in str(fused)
+
+
+def test_the_math_kernel_is_counted_in_a_recomputed_block_under_autocast():
+    """As on a T4, where no fused kernel takes grouped queries."""
+    job = SmallJob("llama", rows=4, length=256, precision="bf16", options=RECOMPUTED)
+    with vgpu.hollow(), sdpa_kernel(SDPBackend.MATH):
+        plan, peaks = small_accuracy.compare(job, follows_plan=False)
+    assert plan.peak_bytes == pytest.approx(peaks, rel=0.05)
 
 
 def test_plan_training_asks_this_machine_and_says_what_it_assumes_of_others():

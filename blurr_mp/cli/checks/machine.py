@@ -18,6 +18,7 @@ from torch.utils import collect_env
 
 from ... import __version__
 from .findings import without_private
+from ...model.accelerator import built_accelerator, free_and_total_memory
 from ...model.byte_units import format_bytes
 from ...model.devices import CPU
 
@@ -51,7 +52,7 @@ def _versions() -> Iterator[str]:
 
 def _driver_facts() -> Iterator[str]:
     """What PyTorch was built for, and what drives it. None of it needs a device that works."""
-    accelerator = torch.accelerator.current_accelerator()
+    accelerator = built_accelerator()
     if accelerator is None:
         yield "PyTorch is built for the CPU only"
         return
@@ -88,7 +89,7 @@ def device_name(device: torch.device) -> str:
 def describe_device(device: torch.device) -> str:
     if device == CPU:
         return f"cpu, {torch.get_num_threads()} of its threads in use"
-    free, total = torch.accelerator.get_memory_info(device)
+    free, total = free_and_total_memory(device)
     return f"{device}, {device_name(device)}, {format_bytes(free)} free of {format_bytes(total)}"
 
 

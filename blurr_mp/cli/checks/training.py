@@ -25,6 +25,7 @@ from .findings import REPORT_IT, Finding
 from ...engines.processes import Processes
 from ...learner.callback import ModelParallelCallback
 from ...learner.optimizer import FusedAdamW
+from ...model.accelerator import max_memory_allocated, memory_allocated, reset_peak_memory_stats
 from ...model.byte_units import format_bytes
 from ...objectives.lm_loss import LMLoss
 from ...step.precision import rounds_fp32_products
@@ -114,9 +115,9 @@ _LEAST_SHARE, _MOST_SHARE = 0.75, 1.1  # Of the planned peak
 def measure_peaks(model: Any, rows: int, devices: Sequence[torch.device], options: Mapping[str, Any]) -> Finding:
     """Train `model`, and compare the peaks of `devices`, which are this process's accelerators, with its plan."""
     gc.collect()
-    before = {device: torch.accelerator.memory_allocated(device) for device in devices}
+    before = {device: memory_allocated(device) for device in devices}
     for device in devices:
-        torch.accelerator.reset_peak_memory_stats(device)
+        reset_peak_memory_stats(device)
     learn = _trained(model, token_batches(model, count=2, rows=rows, length=64), FusedAdamW, options)
 
     plan = learn.model_parallel.plan
@@ -124,7 +125,7 @@ def measure_peaks(model: Any, rows: int, devices: Sequence[torch.device], option
     peaks = []
     for device in devices:
         expected = planned[torch.distributed.get_rank() if plan.layout else str(device)]
-        peaks.append((torch.accelerator.max_memory_allocated(device) - before[device], expected, device))
+        peaks.append((max_memory_allocated(device) - before[device], expected, device))
     found, expected, device = max(peaks, key=lambda peak: _miss(peak[0] / peak[1]))
     text = f"The memory use of {device} peaked at {format_bytes(found)}, which is {found / expected:.0%} of its plan."
     if len(devices) > 1:

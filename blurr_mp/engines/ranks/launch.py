@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ...model.needs import RANKS
 from ...model.state import update_state
 from ...planning.layout import Layout
 
@@ -30,6 +31,8 @@ def convert_later(core: nn.Module, dtype: torch.dtype) -> None:
 
 def check_layout(layout: Layout | None) -> None:
     """Refuse a layout that needs a different number of processes than were started."""
+    if launched_ranks() > 1:
+        RANKS.check()
     if layout is not None and layout.ranks != (ranks := launched_ranks()):
         raise ValueError(
             f"The layout {layout} needs {layout.ranks} ranks, and there {'is' if ranks == 1 else 'are'} "
