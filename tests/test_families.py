@@ -5,7 +5,6 @@ import pytest
 import transformers as hf
 from hardware import use_devices
 from oracle import VERIFIED, assert_same, assert_trains_like_plain, devices_of, learner, plain_loss
-from releases import needs
 from zoo import FAMILIES, VOCAB, batches, tiny, tiny_config
 
 from blurr_mp.all import LMLoss
@@ -70,7 +69,6 @@ def test_xlnet_has_no_limit_on_its_positions():
     assert_trains_like_plain(model, batches(model)[:1], device_map=use_devices(2))
 
 
-@needs(transformers="5.27.1")  # Older ones refuse such keys.
 def test_labels_may_have_numpy_keys():
     model = tiny("gpt2", labels=2)
     model.config.id2label = dict(zip(np.arange(2), "ab", strict=True))

@@ -6,10 +6,8 @@ import random
 import pytest
 from hardware import use_devices, vgpu
 from oracle import assert_trains_like_plain, learner
-from releases import needs
 from zoo import FAMILIES, batch, tiny
 
-from blurr_mp.model.hf_internals import uses_common_attention
 from blurr_mp.step.batches import make_batch
 
 PARTS, BLOCKS, EXPERTS = 4, 4, 4
@@ -23,11 +21,6 @@ BUDGETS = {family: (family, {}, 0) for family in FAMILIES} | {
 }
 
 
-def cases(names, *improved):
-    """In older releases of transformers, the `improved` families' own code asks the device about the mask."""
-    return [pytest.param(name, marks=needs(transformers="5.27.1") if name in improved else ()) for name in names]
-
-
 def waits_in_a_step(model, lengths):
     options = {"micro_batches": PARTS}
     learn = learner(model, [batch(model, lengths)], use_devices(2), callback=options, valid=[])
@@ -38,7 +31,7 @@ def waits_in_a_step(model, lengths):
 
 
 @pytest.mark.virtual
-@pytest.mark.parametrize("case", cases(BUDGETS, "t5", "mt5", "bloom", "falcon", "gptj"))
+@pytest.mark.parametrize("case", BUDGETS)
 def test_each_family_keeps_to_its_budget_of_waits(case):
     family, changes, in_a_micro_batch = BUDGETS[case]
     waits, plan = waits_in_a_step(tiny(family, **changes), range(3, 11))
@@ -47,7 +40,7 @@ def test_each_family_keeps_to_its_budget_of_waits(case):
 
 
 @pytest.mark.virtual
-@pytest.mark.parametrize("family", cases(["gpt2", "llama", "t5"], "t5"))
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
 def test_full_rows_have_the_same_budget(family):
     waits, _ = waits_in_a_step(tiny(family), [8] * 8)
     assert 0 < waits <= IN_ANY_STEP
@@ -80,7 +73,4 @@ def test_a_batch_that_is_padded_to_a_common_length_gives_the_same_result(family)
     embeddings = (model.get_encoder() if model.config.is_encoder_decoder else model).get_input_embeddings()
     embeddings.register_forward_hook(lambda module, args, output: widths.append(output.shape[1]))
     assert_trains_like_plain(model, data, device_map=use_devices(2), callback={"micro_batches": 3}, valid=[])
-    if family != "t5" or uses_common_attention(
-        model
-    ):  # An older release's T5 has attention of its own, and is not cut.
-        assert 40 in widths and 20 in widths
+    assert 40 in widths and 20 in widths

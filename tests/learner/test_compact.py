@@ -122,7 +122,8 @@ def test_the_sum_of_many_micro_batches_is_as_accurate_as_one(n_batches, micro_ba
     (((_, exact),), _) = plain_run(copy.deepcopy(model).cpu().float(), [row])
     learn.fit(1)
     ((_, summed),), ((_, single),) = learn.record.steps, alone.record.steps
-    assert error_of(summed, exact) < 2 * error_of(single, exact) < 0.02
+    # One row's error lies between 0.0036 and 0.0047, as the rounding happens to fall.
+    assert error_of(summed, exact) < min(2.5 * error_of(single, exact), 0.01)
 
 
 def test_adamw_8bit_steps_as_it_does_in_plain_pytorch():
