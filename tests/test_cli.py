@@ -4,6 +4,7 @@ import json
 import re
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,8 +18,9 @@ from fastai.learner import Learner
 from folders import save_tiny
 from hardware import use_devices, vgpu
 from oracle import assert_same
+from safetensors.torch import load_file
 
-from blurr_mp.all import plan_training
+from blurr_mp.all import ResumeCallback, plan_training
 from blurr_mp.cli.main import main, make_parser
 from blurr_mp.cli.setup import set_up
 from blurr_mp.errors import CannotGenerate, JobDoesNotFit, WeightsDoNotFit
@@ -336,3 +338,44 @@ def test_help_does_not_import_pytorch():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--device-map" in done.stdout
     assert "argparse" in done.stderr and "torch" not in done.stderr
+
+
+def saved_weights(folder):
+    return load_file(Path(folder, "model.safetensors"))
+
+
+def test_a_run_that_is_terminated_goes_on_with_the_same_command(run, monkeypatch):
+    line = "train --model {gpt2} --data rows.csv --bs 4 --max-steps 10 --validate-every 4 --save-every 3 --out"
+    status, unbroken, _ = run(line, "unbroken")
+    assert status == 0 and re.findall(r"^step \d+ ", unbroken, re.M) == ["step 4 ", "step 8 "]
+
+    def terminate(cb):
+        if cb.train_iter == 4 and cb.training:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ResumeCallback, "before_batch", terminate, raising=False)
+        status, out, _ = run(line, "broken", "--resume")
+    assert status == 143 and "saved step 5" in out
+    status, _, err = run(line, "broken")
+    assert status == 1 and "Add --resume" in err
+    status, _, err = run(line, "broken", "--resume", "--bs", "2")
+    assert status == 1 and "batch size was 4 and is now 2" in err
+
+    status, out, err = run(line, "broken", "--resume")
+    assert (status, err) == (0, "") and "5 of 10 batches are done" in out
+    assert losses(out) == losses(unbroken)
+    assert_same(saved_weights("broken"), saved_weights("unbroken"), rtol=0, atol=0)
+    assert not Path("broken/resume-checkpoint").exists()
+    assert "may have finished" in run(line, "broken", "--resume")[2]
+    assert run("train --config broken/train_settings.yaml --out again")[0] == 0
+    assert_same(saved_weights("again"), saved_weights("unbroken"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--resume", "Give --out"), ("--save-every 5", "Give --out"), ("--max-steps 5 --epochs 2", "Leave one of them")],
+)
+def test_flags_of_a_long_run_that_do_not_go_together(run, flags, message):
+    status, _, err = run(f"train {flags}")
+    assert status == 1 and message in err

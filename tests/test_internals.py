@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from datasets import Dataset
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner, SkipToEpoch
@@ -25,6 +26,8 @@ from blurr_mp.model import hf_internals
 LEARNER = {
     "_call_one": ("event_name", "__call__"),
     "_do_fit": ("", "fit"),
+    "_do_epoch": ("", "_do_fit"),
+    "_with_events": ("f event_type ex final", "_do_fit"),
     "_set_device": ("b", "one_batch"),
     "_do_one_batch": ("", "one_batch"),
     "_do_grad_opt": ("", "_do_one_batch"),
@@ -94,6 +97,9 @@ def keeps_checkpoint_function():
 PROBES = {
     "_gradient_checkpointing_func": keeps_checkpoint_function,
     "_weight_conversions": remembers_renamings,
+    "_ex_iterable": lambda: hasattr(
+        Dataset.from_dict({"a": [1]}).to_iterable_dataset().map(dict)._ex_iterable, "ex_iterable"
+    ),
     "_device": lambda: DataLoaders(DataLoader([]), device="cpu")._device == "cpu",
     "_no_split_modules": lambda: "GPT2Block" in tiny("gpt2")._no_split_modules,
     "_attn_implementation": lambda: tiny("gpt2").config._attn_implementation == "sdpa",

@@ -28,8 +28,9 @@ from .settings import CHECKPOINT, SETTINGS_FILE, settings_text
 from .setup import Run, set_up
 from ..data.report import progress_bars, report
 from ..engines.ranks.launch import launched_ranks
-from ..errors import CannotGenerate
+from ..errors import CannotGenerate, LossDiverged
 from ..learner.checkpoints import on_main_process
+from ..learner.divergence import has_finite_weights
 from ..learner.files import replacing
 from ..learner.precision import DRIVER
 from ..learner.pretrained import rehearse_saving
@@ -140,10 +141,15 @@ def train(args: Namespace) -> None:
         for device in learn.model.device_map.keys() - {"cpu"}:
             torch.accelerator.reset_peak_memory_stats(device)
         before = _held_out_loss(learn)
-        _fit(learn, args.epochs)
+        try:
+            _fit(learn, args.epochs)
+        except LossDiverged as error:
+            raise LossDiverged(f"The run diverged, so nothing was saved as a model. {error}") from error
         after = learn.recorder.values[-1][1] if before is not None else None
-        if not math.isfinite(float(learn.recorder.losses[-1]) + (after or 0)):
-            raise ValueError("The loss is no longer a number, so nothing was saved. Lower --lr, and avoid fp16.")
+        if not (math.isfinite(after or 0) and has_finite_weights(getattr(learn, DRIVER).engine)):
+            raise LossDiverged(
+                "The last steps made the model diverge, so nothing was saved. Lower --lr, and avoid fp16."
+            )
         if args.out is not None:  # Before anything is printed, which a closed pipe would stop.
             _save(run, args.out, merge=bool(args.merge))
             _remove_checkpoint(learn, args.out)

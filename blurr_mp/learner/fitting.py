@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from fastai.learner import Learner
 from torch import Tensor
 
+from ..data.stream_batches import keeping_position
 from .divergence import DivergenceWatch
 from .fastai_internals import stock
 from .preparation import Preparation
@@ -65,7 +66,8 @@ class Fitting:
         """The epochs."""
         _check_has_length(self.learn)
         if self.resume_cb is None:
-            stock(self.learn, "fit")()
+            with keeping_position(self.learn.dls.train if self.is_finding_lr else None):
+                stock(self.learn, "fit")()
         else:
             self.resumer = Resumer(self.resume_cb, self.preparation, self.steps, self.divergence, self.sigterm)
             self.resumer.run()

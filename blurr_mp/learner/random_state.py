@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..data.stream_batches import keeping_position
+
 # %% auto #0
 __all__ = []
 
@@ -68,9 +70,10 @@ def set_all_generators(state: dict[str, Any], devices: Sequence[torch.device], d
 
 @contextmanager
 def keeping_generators(devices: Sequence[torch.device], dl: object = None) -> Iterator[None]:
-    """Put the generators back afterwards, so that whatever is drawn within leaves no trace."""
+    """Put the generators and a stream's position back afterwards, so that what is drawn within leaves no trace."""
     state = all_generators(devices, dl)
     try:
-        yield
+        with keeping_position(dl):
+            yield
     finally:
         set_all_generators(state, devices, dl)

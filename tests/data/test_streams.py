@@ -344,8 +344,7 @@ def test_training_equals_plain_pytorch_however_much_was_peeked():
     learn = sgd_learner(stream_loaders(Rows()), model)
     learn.dls.show_batch()
     next(iter(learn.dls.train))
-    with keeping_position(learn.dls.train):
-        learn.lr_find(num_it=12, stop_div=False, end_lr=0.1, suggest_funcs=None, show_plot=False)
+    learn.lr_find(num_it=12, stop_div=False, end_lr=0.1, suggest_funcs=None, show_plot=False)
     learn.bs_find(max_bs=2)
     assert len(learn.get_preds(ds_idx=0)[0]) == 20
     learn.show_results(ds_idx=0)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import load_learner
-from formats import jobs, singles
+from formats import interrupted_runs, jobs, singles
 from hardware import use_devices
 from oracle import assert_same, devices_of
 from safetensors.torch import load_file
@@ -199,6 +199,22 @@ def test_the_kept_checkpoints_have_their_features():
         "checkpoint_2_without_base.pth": (2, "base"),
         "checkpoint_2_quantized.pth": (2,),
     }
+
+
+@pytest.mark.parametrize("name", ["run_1", "run_1_checkpoint_3"])
+def test_an_interrupted_run_goes_on(name, capsys):
+    shutil.copytree(FOLDER / name, name)
+    found = interrupted_runs.fit(interrupted_runs.learner(name))
+    assert "after step 4" in capsys.readouterr().out
+    expected = json.loads(Path(name, "recorded.json").read_text())
+    assert_same(jobs.as_json(found), expected, rtol=1e-3)
+
+
+def test_a_newer_run_is_refused():
+    content = torch.load(FOLDER / "run_1/resume.pth")
+    torch.save(content | {"run": {"format": 99}}, "resume.pth")
+    with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
+        interrupted_runs.fit(interrupted_runs.learner("."))
 
 
 def test_speeds_format_1():

@@ -20,6 +20,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from interrupted import assert_identical, busy_callbacks, interrupt, long_run, outcome, start_again
 from oracle import assert_same, learner, plain_run, weights
+from streams import Rows, stream_loaders
 from texts import FRAME, task_model
 from zoo import batches, tiny
 
@@ -210,6 +211,30 @@ def test_the_plan_is_the_one_that_earlier_batches_led_to(capsys):
 
 
 # Loaders
+
+
+def test_loaders_without_a_seed_get_their_split_back():
+    seeds = iter([5, 5, 6])
+
+    def make(folder):
+        torch.manual_seed(next(seeds))
+        return long_run(folder, seed=None)
+
+    assert_resumes_exactly(make, at=9)
+
+
+@pytest.mark.parametrize(("source", "at"), [("stream", 3), ("stream", 6), ("stream", 9), ("table", 9)])
+@pytest.mark.filterwarnings("ignore:This fit was not trained again")
+def test_streams_and_a_given_number_of_steps(source, at):
+    def make(folder):
+        data = Rows() if source == "stream" else FRAME[:12]
+        return long_run(folder, dls=stream_loaders(data, pool=8, max_steps=6))
+
+    def two_fits(learn):
+        learn.fit(1)
+        learn.fit_one_cycle(2)
+
+    assert_resumes_exactly(make, at, two_fits)
 
 
 class Noisy:

@@ -14,6 +14,7 @@ from hardware import use_bitsandbytes
 from interrupted import assert_identical, busy_callbacks, interrupt, long_run, outcome
 from oracle import assert_same
 from spreading import BASIC, DP, PP, SHARD, TP, layouts, world_size
+from streams import Rows, stream_loaders
 from texts import task_model
 
 from blurr_mp.all import CompactAdamW, ValidateEveryCallback
@@ -44,6 +45,18 @@ def test_the_same_layout_goes_on_exactly(layout):
     assert {file.stem.split("_")[2] for file in written} == set(map(str, range(dist.get_world_size())))
     assert len({file.parent for file in written}) > 1
     assert not torch.load("broken/models/resume.pth")["model"]
+
+
+@pytest.mark.on_ranks
+@layouts(PP)
+def test_a_stream_goes_on(layout):
+    def make(folder):
+        return long_run(folder, options=QUIET | layout, dls=stream_loaders(Rows(), pool=8))
+
+    two_cycles(unbroken := make("unbroken"))
+    interrupt(make("broken"), 9, two_cycles)
+    two_cycles(resumed := make("broken"))
+    assert_identical(outcome(resumed), outcome(unbroken))
 
 
 def plain(folder, layout=None, **kwargs):

@@ -14,6 +14,7 @@ from fastai.data.load import DataLoader
 from torch.utils import data as torch_data
 
 from ...data.report import warn
+from ...data.stream_batches import StreamDL
 from ..random_state import all_generators, set_all_generators
 from .digests import digest_of, has_indexed_rows
 from .plain_values import keeps_own_state, own_state
@@ -73,9 +74,11 @@ class Position:
 
     def pass_the_end(self) -> None:
         """Leave the loader and the generators as the fit left them, whose last position was saved."""
-        if keeps_own_state(self.dl):
-            for _ in self._from_own_state():
-                pass
+        if isinstance(self.dl, StreamDL):  # Early stopping may have ended the epoch before its last batch.
+            self.dl.load_state_dict(self.saved["loader"] | {"step": self.dl.max_steps})
+            next(iter(self.dl), None)
+        elif keeps_own_state(self.dl):
+            self.dl.load_state_dict(self.saved["loader"])
         self._catch_up_generators()
 
     def _remaining(self) -> Iterable[Any]:

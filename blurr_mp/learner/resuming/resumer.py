@@ -44,6 +44,7 @@ from .positions import Position
 from .record import Record, check_same_fit, read_record
 from .termination import Terminated
 from ..steps import Steps
+from ...tasks.drawn_splits import drawn_seed, redraw
 
 # %% auto #0
 __all__ = []
@@ -146,6 +147,9 @@ class Resumer:
         if self.processes.agree(path.exists()):
             content = read_checkpoint(path)
             self.pending = read_record(path, content), content
+            seed = self.pending[0].seed
+            if seed is not None and drawn_seed(learn.dls) not in (None, seed):  # The script gives its loaders no seed.
+                redraw(learn.dls, seed)
         self.identity = self.processes.agree(identity_of(learn, self.engine))
         if self.pending is not None:
             record, _ = self.pending
@@ -249,7 +253,7 @@ class Resumer:
             run_id=self.run_id,
             follows=self.follows,
             identity=self.identity,
-            seed=None,
+            seed=drawn_seed(learn.dls),
             is_finished=is_finished,
             n_steps=self.steps.count,
             loop={name: as_plain(getattr(learn, name)) for name in _COUNTERS},
