@@ -187,12 +187,12 @@ def test_rates_are_those_of_the_devices_clock(monkeypatch):
 def test_a_plan_says_where_each_speed_came_from():
     Path("speeds.json").write_text('{"format": 1, "speeds": {"half_flops": 3e13, "link_bytes": 5e9}}')
     plan = plan_training(tiny("llama"), "1GiB", batch_size=2, seq_len=4, speeds=Path("speeds.json"), tflops=7)
-    assert "Speeds measured: link 5 GB/s.\nSpeeds given: fp32 7 TFLOP/s, half precision 7 TFLOP/s.\n" in str(plan)
-    assert "Speeds assumed: memory 1300 GB/s, network 10 GB/s, host 30 microseconds a kernel." in plan._repr_html_()
+    assert "measured: link 5 GB/s.\nThese speeds were given: fp32 7 TFLOP/s, half precision 7 TFLOP/s.\n" in str(plan)
+    assert "were assumed: memory 1300 GB/s, network 10 GB/s, host 30 microseconds a kernel." in plan._repr_html_()
 
     learn = learner(model := tiny("llama"), batches(model)[:1], ["cpu"], callback={"speeds": "speeds.json"})
     learn.fit(1)
-    assert "link 5 GB/s.\nSpeeds assumed: fp32 0.1 TFLOP/s, memory 10 GB/s" in str(learn.model_parallel.plan)
+    assert "link 5 GB/s.\nThese speeds were assumed: fp32 0.1 TFLOP/s, memory 10 GB/s" in str(learn.model_parallel.plan)
 
 
 @pytest.mark.parametrize(

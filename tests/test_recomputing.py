@@ -155,6 +155,6 @@ def test_as_memory_shrinks_the_cheap_layers_go_first():
     assert all(found.fits for found in plans)
     assert [max(own).name for own in levels] == ["NOTHING", "CHEAP_LAYERS", "CHEAP_LAYERS", "MLP", "BLOCK"]
     assert [found.step_seconds for found in plans] == sorted(found.step_seconds for found in plans)
-    assert "Blocks that recompute their norms and activations: 0." in str(plans[1])
+    assert "recomputes the norms and activation functions of block 0." in str(plans[1])
     assert plans[1].to_dict()["blocks_recomputing_norms"] == [0]
     assert not plan(roomy - 1, checkpointing=False).fits

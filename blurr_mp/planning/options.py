@@ -66,18 +66,20 @@ class Option(NamedTuple):
 
     default: object
     values: Values
-    summary: str
+    summary: str  # What it does, without a full stop
+    when: str  # When to change it
+    cost: str
     for_ranks: bool = False  # Whether it has an effect only under `torchrun`
     has_flag: bool = True  # Whether the command line has it
     portable: bool = True  # Whether an exported `Learner` keeps it
 
 
-def _option(default: object, values: Values, summary: str, **traits: bool) -> Any:
-    return field(default=default, metadata={"option": Option(default, values, summary, **traits)})
+def _option(default: object, values: Values, summary: str, *, when: str, cost: str, **traits: bool) -> Any:
+    return field(default=default, metadata={"option": Option(default, values, summary, when, cost, **traits)})
 
 
-def _rank_option(default: object, values: Values, summary: str, has_flag: bool = True) -> Any:
-    return _option(default, values, summary, for_ranks=True, has_flag=has_flag, portable=False)
+def _rank_option(default: object, values: Values, summary: str, *, when: str, cost: str, has_flag: bool = True) -> Any:
+    return _option(default, values, summary, when=when, cost=cost, for_ranks=True, has_flag=has_flag, portable=False)
 
 # %% ../../nbs/planning/options.ipynb #662061c6
 @dataclass(frozen=True, kw_only=True)
@@ -85,48 +87,176 @@ class Options:
     """The settings of one callback or one plan. They are checked when they are made, before any weight moves."""
 
     micro_batches: int | Auto = _option(
-        "auto", COUNT_OR_AUTO, "The most parts that a batch is cut into; 1 turns pipelining off"
+        "auto",
+        COUNT_OR_AUTO,
+        "Split each batch into at most this many micro-batches, so that several GPUs can work at once",
+        when="The planner takes the number that it expects to be fastest. Give a number to compare others on your "
+        "hardware, or 1 to pass each batch through the model whole.",
+        cost="Every micro-batch adds work for Python, which can slow a small model down. With 1, the GPUs take "
+        "turns and the activations of the whole batch are in memory together.",
     )
     checkpointing: bool | Auto = _option(
-        "auto", SWITCH, "Recompute activations: as few as memory demands, those of every block, or none"
+        "auto",
+        SWITCH,
+        "Save memory with activation checkpointing, which recomputes activations in the backward pass",
+        when='`"auto"` recomputes only as much as it must for the job to fit. Give `True` to checkpoint every '
+        "block and leave more memory free, or `False` to rule checkpointing out.",
+        cost="Recomputing only a block's norms and activation functions takes about 1% of its time. Recomputing a "
+        "whole block takes most of a second forward pass.",
     )
     offload_optimizer: bool | Auto = _option(
-        "auto", SWITCH, "Keep the optimizer's state in host memory: as the last resort, always, or never"
+        "auto",
+        SWITCH,
+        "Keep the optimizer's state in CPU memory instead of on the GPUs",
+        when='`"auto"` does this only as a last resort, and warns you. Give `True` to free that GPU memory in any '
+        "case, or `False` if you would rather get an error than slower steps.",
+        cost="The state is copied to the GPU and back in every step. AdamW's state takes 8 bytes of CPU memory for "
+        "each trainable parameter, and `CompactAdamW`'s takes 3.",
     )
     offload_weights: bool | Auto = _option(
-        "auto", SWITCH, "Keep frozen weights in host memory: of as few blocks as memory demands, of all, or of none"
+        "auto",
+        SWITCH,
+        "Keep the weights of frozen blocks in CPU memory, and copy them to the GPU when they are needed",
+        when='This matters with LoRA on a model that is larger than your GPUs. `"auto"` offloads as few blocks as '
+        "it can, and warns you. Give `True` to offload all of them, or `False` to rule it out.",
+        cost="Each offloaded block is copied to the GPU twice for every micro-batch. It cannot be combined with "
+        "`shard` or `tp`.",
     )
     host_memory: int | None = _option(
-        None, BYTES, "The host memory that offloading may use, such as 256GiB; by default what is free", portable=False
+        None,
+        BYTES,
+        "Limit the CPU memory that offloading may use, which is otherwise all that is free, to a size such as 256GiB",
+        when="Set it if other programs will need some of the memory that is free now, or if you are planning for "
+        "another machine.",
+        cost="A job that needs more raises an error before its first step. A tight limit can leave offloaded "
+        "weights unpinned, which makes copying them slower.",
+        portable=False,
     )
-    fuse: bool = _option(True, FLAG, "Run norms, activations and LoRA layers as fewer, equivalent kernels")
-    compile: bool = _option(False, FLAG, "Run each block through torch.compile in training, in place of fuse")
+    fuse: bool = _option(
+        True,
+        FLAG,
+        "Compute norms, activation functions and LoRA layers with fewer operations that give the same result",
+        when="Give `False` to run the layers exactly as transformers and peft define them, for example while you "
+        "look for a bug.",
+        cost="Leaving it on changes the results only by rounding. Turning it off makes a step slower and its "
+        "activations larger.",
+    )
+    compile: bool = _option(
+        False,
+        FLAG,
+        "Compile each block with torch.compile during training, instead of fusing its layers",
+        when="Try it for a long run, and keep it only if you measure a gain. It has been tested only on the CPU.",
+        cost="Compiling took up to a minute before the first step in the benchmarks, and did not always pay off. "
+        "It cannot be combined with `tp`, quantized models or mixtures of experts.",
+    )
     verify: bool = _option(
-        True, FLAG, "Before the first step, compare the fast path with the plain one on a few short rows"
+        True,
+        FLAG,
+        "Before the first step, check on a few short rows that the library's optimizations do not change the results",
+        when="Give `False` if a hook of yours counts its calls and must not see the extra ones.",
+        cost="The check takes two passes over a few tokens. Without it, an optimization that is wrong for an "
+        "unusual model could go unnoticed.",
     )
-    headroom: float = _option(0.08, SHARE, "The share of each device that is kept for the runtime and fragmentation")
+    headroom: float = _option(
+        0.08,
+        SHARE,
+        "Keep this share of each GPU's memory free for the runtime and for fragmentation",
+        when="Raise it, to 0.15 for example, if a job runs out of memory although its plan says that it fits.",
+        cost="More headroom leaves less memory for the job, so the plan may recompute or offload more.",
+    )
     speeds: Mapping[str, float] | None = _option(
-        None, RATES, "Device speeds for the planner: a file from blurr-mp check, or in Python a dict", portable=False
+        None,
+        RATES,
+        "Tell the planner how fast your hardware is, with a file from blurr-mp check or, in Python, a dict",
+        when="Set it if your GPUs are much slower or faster than the data-centre GPU that is assumed, or if you "
+        "want a better estimate of the training time.",
+        cost="It costs one run of `blurr-mp check --save-speeds FILE`. Wrong speeds can lead to a slower plan, but "
+        "do not decide whether a job fits.",
+        portable=False,
     )
-    dp: int | None = _rank_option(None, COUNT, "Data-parallel ranks; once one axis is given, the others default to 1")
-    pp: int | None = _rank_option(None, COUNT, "Pipeline-parallel ranks")
-    tp: int | None = _rank_option(None, COUNT, "Tensor-parallel ranks")
-    shard: bool | Auto = _rank_option("auto", SWITCH, "Shard weights, gradients and optimizer state over dp")
+    dp: int | None = _rank_option(
+        None,
+        COUNT,
+        "Use data parallelism, in which this many replicas of the model each take a share of every batch",
+        when="The planner chooses `dp`, `pp` and `tp` unless you give one of them. The others are then 1, and the "
+        "product must be the number of processes. Data parallelism suits a model that fits on one GPU.",
+        cost="Every replica holds the whole model unless `shard` is on, and the gradients are exchanged for every "
+        "optimizer step.",
+    )
+    pp: int | None = _rank_option(
+        None,
+        COUNT,
+        "Use pipeline parallelism, in which the model's blocks are divided among this many processes",
+        when="Choose it when the model does not fit on one GPU and the links between GPUs are slow, since only the "
+        "activations between stages, and their gradients, have to cross them.",
+        cost="GPUs are idle while the pipeline fills and drains, so it needs a batch that can be split into "
+        "several micro-batches.",
+    )
+    tp: int | None = _rank_option(
+        None,
+        COUNT,
+        "Use tensor parallelism, in which the weight matrices of every block are divided among this many processes",
+        when="Choose it when one block or the output layer is too large for a GPU, or when the GPUs of one machine "
+        "have fast links.",
+        cost="The processes add up their partial results four times for each block. It does not work for every "
+        "model family, or with quantized models.",
+    )
+    shard: bool | Auto = _rank_option(
+        "auto",
+        SWITCH,
+        "Divide the weights, gradients and optimizer state among the data-parallel replicas, with PyTorch's FSDP2",
+        when="The planner decides by default. Give `True` with `dp` when a whole replica does not fit on a GPU, or "
+        "`False` to keep the replicas whole.",
+        cost="Each block's weights are gathered before they are used, and gradients are exchanged after every "
+        "micro-batch. It does not work with quantized models or offloaded weights.",
+    )
     overlap: bool | Auto = _rank_option(
-        "auto", SWITCH, "Hide tensor-parallel communication behind the other half of a micro-batch", has_flag=False
+        "auto",
+        SWITCH,
+        "With tensor parallelism, compute one half of a micro-batch while the other half's results are being exchanged",
+        when='`"auto"` turns it on where the planner expects a gain, which is never on CPUs. Give `True` or '
+        "`False` to compare the two on your hardware.",
+        cost="Two halves take more operations than one whole, so it gains only where communication takes a "
+        "noticeable part of the step.",
+        has_flag=False,
     )
-    interleave: int | Auto = _rank_option("auto", COUNT_OR_AUTO, "Stages on each pipeline rank", has_flag=False)
+    interleave: int | Auto = _rank_option(
+        "auto",
+        COUNT_OR_AUTO,
+        "With pipeline parallelism, give each process this many separate stages",
+        when="The planner decides by default. More stages shorten the time for which GPUs are idle, and 1 gives "
+        "the simplest schedule.",
+        cost="Activations pass between processes more often, and more of them are in memory at once. The model "
+        "needs at least `pp` times `interleave` blocks.",
+        has_flag=False,
+    )
     grad_allreduce_chunk_size_mb: float = _rank_option(
-        125, AMOUNT, "Gradients are averaged in chunks of this size while backward goes on", has_flag=False
+        125,
+        AMOUNT,
+        "With data parallelism, exchange gradients in chunks of this many megabytes while the backward pass goes on",
+        when="Lower it if all trainable weights make only a chunk or two, so that the exchange starts sooner. It "
+        "has no effect with `shard`.",
+        cost="Smaller chunks mean more messages, and larger ones need a larger buffer on each GPU.",
+        has_flag=False,
     )
-    timeout: float = _rank_option(600, AMOUNT, "Seconds to wait for another rank before giving up", has_flag=False)
+    timeout: float = _rank_option(
+        600,
+        AMOUNT,
+        "Wait this many seconds for another process before stopping the job with an error",
+        when="Raise it if one process may rightly be busy for longer, for example in a slow callback of yours.",
+        cost="With a longer timeout, a job that hangs holds on to its GPUs for longer.",
+        has_flag=False,
+    )
 
     def __post_init__(self) -> None:
         for name, option in self.described().items():
             if not option.values.holds(value := getattr(self, name)):
                 raise ValueError(f"Got {name}={value!r}; it must be {option.values.description}.")
         if self.compile and (self.tp or 1) > 1:
-            raise ValueError(f"Got compile=True and tp={self.tp}. Sliced blocks cannot be compiled: use dp or pp.")
+            raise ValueError(
+                f"Got compile=True and tp={self.tp}, but tensor-parallel blocks cannot be compiled. "
+                "Leave out compile, or use dp or pp instead of tp."
+            )
         given: object = self.speeds
         if isinstance(given, str | os.PathLike):
             object.__setattr__(self, "speeds", read_speeds(given))

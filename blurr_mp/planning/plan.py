@@ -18,7 +18,7 @@ from .costs.segments import Segment
 from .layout import Layout
 from .options import Options
 from .plots import plot_memory
-from .report import as_html, as_text
+from .report import as_error, as_html, as_text
 from .schedules.policy import SchedulePolicy
 from .schedules.timeline import Action
 from .speeds import MeasuredSpeeds, Speeds
@@ -53,7 +53,7 @@ JSON_FORMAT = 1
 # %% ../../nbs/planning/plan.ipynb #64f6e536
 @dataclass(repr=False)
 class Plan:
-    """How a job would run. It prints as a table, and has `fits`, `device_map`, `peak_bytes` and `plot()`."""
+    """How a training job would run, and how much memory it would need. Print it to see whether the job fits."""
 
     title: str
     device_map: dict[Any, list[int]]  # The blocks on each device
@@ -67,7 +67,7 @@ class Plan:
     layout: dict[str, Any] = field(default_factory=dict)  # dp, pp, tp and shard, for several processes
     notes: list[str] = field(default_factory=list)
     training_seconds: float | None = None
-    offloaded_blocks: list[int] = field(default_factory=list)  # Whose frozen weights wait on the host
+    offloaded_blocks: list[int] = field(default_factory=list)  # Whose frozen weights are in CPU memory
     host_bytes: int = 0  # Of all that is offloaded; under ranks, by the one that offloads most
     _execution: Execution = field(default_factory=Execution, compare=False)
     _options: Options = field(default_factory=Options)  # Those that it was made under
@@ -78,16 +78,17 @@ class Plan:
 
     @property
     def peak_bytes(self) -> list[int]:
-        """Of live tensors on each device, without the headroom."""
+        """The most memory that tensors take on each device during a step. The headroom is not included."""
         return [usage.total for usage in self.usage]
 
     @property
     def fits(self) -> bool:
+        """Whether every device keeps its headroom free, and CPU memory can hold whatever is offloaded."""
         return not host_overshoot(self) and not any(overshoot > 0 for overshoot in overshoots(self))
 
     @cached_property
     def advice(self) -> list[str]:
-        """Changes, each of which would let the job fit. Empty if it does."""
+        """A list of changes, any one of which would make the job fit. It is empty if the job fits already."""
         return [] if self.fits else self._advise()
 
     @cached_property
@@ -101,11 +102,11 @@ class Plan:
         return as_html(self, overshoots(self), rates_by_source(self))
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw each device's memory, stacked, against its capacity. Returns the axes."""
+        """Draw what fills each device's memory, beside its capacity, and return the matplotlib axes."""
         return plot_memory(self, ax)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `blurr-mp plan --json` prints."""
+        """The plan as the dictionary that `blurr-mp plan --json` prints."""
         return {
             "format": JSON_FORMAT,
             "device_map": {str(device): blocks for device, blocks in self.device_map.items()},
@@ -161,8 +162,7 @@ def rates_by_source(plan: Plan) -> dict[str, dict[str, float]]:
 
 def require_fit(plan: Plan) -> None:
     if not plan.fits:
-        where = "on its devices" if max(overshoots(plan)) > 0 else "in the host's memory"
-        raise JobDoesNotFit(f"This job cannot fit {where}.\n{plan}")
+        raise JobDoesNotFit(as_error(plan, overshoots(plan), rates_by_source(plan)))
 
 
 def execution_of(plan: Plan) -> Execution:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from .costs.memory import Usage
 from .costs.segments import Segment
-from .schedules.timeline import PASSES, Action
+from .schedules.timeline import PASSES, Action, Kind
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +30,7 @@ def _new_axes(width: float, height: float) -> Axes:
 
 def plot_memory(plan: Plan, ax: Axes | None = None) -> Axes:
     """A stacked bar for each device, under lines for its capacity."""
-    ax = ax or _new_axes(max(6, 3 + 0.55 * len(plan.usage)), 3.6)
+    ax = ax or _new_axes(max(7, 4 + 0.55 * len(plan.usage)), 3.6)
     unit, unit_name = (2**30, "GiB") if max(plan.capacities) >= 2**30 else (2**20, "MiB")
     devices = range(len(plan.usage))
 
@@ -42,21 +42,36 @@ def plot_memory(plan: Plan, ax: Axes | None = None) -> Axes:
 
     lines = []
     lefts, rights = [x - 0.45 for x in devices], [x + 0.45 for x in devices]
-    for label, share, style in ((f"less {plan.headroom:.0%} headroom", 1 - plan.headroom, ":"), ("capacity", 1, "-")):
+    for label, share, style in (
+        (f"capacity less {plan.headroom:.0%} headroom", 1 - plan.headroom, ":"),
+        ("capacity", 1, "-"),
+    ):
         levels = [capacity * share / unit for capacity in plan.capacities]
         lines.append(ax.hlines(levels, lefts, rights, colors="black", linestyle=style, label=label))
 
+    verdict = "This job fits" if plan.fits else "This job does not fit"
     ax.set_xticks(devices, [str(device) for device in plan.device_map])
-    ax.set(xlabel="device", ylabel=f"{unit_name} at the peak", title="It fits" if plan.fits else "It does not fit")
+    ax.set(xlabel="device", ylabel=f"{unit_name} at the peak", title=verdict)
     ax.set_ylim(0, 1.06 * max(*tops, max(plan.capacities) / unit))
     ax.legend(handles=[*bars, *lines][::-1], loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return ax
 
 # %% ../../nbs/planning/plots.ipynb #4812d7ac
+_NARROWEST_NUMBERED = 0.015  # The share of the step below which a bar has no room for a number
+
+
+def _number_micro_batches(ax: Axes, actions: Sequence[Action], stage: int, end: float) -> None:
+    """Deferred weight gradients get no number, because they do not belong to one micro-batch."""
+    for action in actions:
+        if action.kind is not Kind.WEIGHTS and action.end - action.start >= _NARROWEST_NUMBERED * end:
+            middle = 100 * (action.start + action.end) / 2 / end
+            ax.text(middle, stage, str(action.micro_batch + 1), ha="center", va="center", color="white", fontsize=8)
+
+
 def plot_timeline(
     actions: Sequence[Action], segments: Sequence[Segment], names: Sequence[str], ax: Axes | None = None
 ) -> Axes:
-    """A schedule as a row for each device, labelled with its idle share."""
+    """Draw a schedule with a row for each device, numbering the micro-batches and leaving gaps for idle time."""
     ax = ax or _new_axes(10, 1.4 + 0.45 * len(names))
     end = max(action.end for action in actions)
     labels, handles = [], {}
@@ -65,14 +80,16 @@ def plot_timeline(
         for colour, kind in enumerate(PASSES):
             bars = [(100 * a.start / end, 100 * (a.end - a.start) / end) for a in own if a.kind is kind]
             if bars:
+                edge = f"C{colour}" if kind is Kind.WEIGHTS else "white"  # Those are too many to tell apart.
                 handles[colour] = ax.broken_barh(
-                    bars, (stage - 0.4, 0.8), label=kind.value, facecolor=f"C{colour}", edgecolor="white", linewidth=0.3
+                    bars, (stage - 0.4, 0.8), label=kind.value, facecolor=f"C{colour}", edgecolor=edge, linewidth=0.6
                 )
+        _number_micro_batches(ax, own, stage, end)
         busy = sum(action.end - action.start for action in own)
         labels.append(f"{name}, {max(0, 1 - busy / end):.0%} idle")
 
     ax.set_yticks(range(len(names)), labels)
-    ax.set(xlim=(0, 100), ylim=(len(names) - 0.5, -0.5), xlabel="% of the step, as the planner estimates it")
+    ax.set(xlim=(0, 100), ylim=(len(names) - 0.5, -0.5), xlabel="time, in % of one step (the planner's estimate)")
     in_order = [handles[colour] for colour in sorted(handles)]
-    ax.legend(handles=in_order, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    ax.legend(handles=in_order, loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderaxespad=0)
     return ax

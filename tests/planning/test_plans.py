@@ -4,6 +4,7 @@ import gc
 import json
 import re
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from transformers import GPT2Config, GPTNeoXConfig
 from zoo import batch, tiny, tiny_config
 
 from blurr_mp.all import FusedAdamW, plan_training
+from blurr_mp.model.byte_units import format_bytes
 
 KIB = 1024
 NEOX_13B = Path(__file__).with_name("neox_13b.yml")
@@ -82,8 +84,29 @@ def test_the_plans_callback_follows_it_and_trains_like_plain_pytorch():
 
 
 def test_a_plan_that_does_not_fit_gives_no_callback():
-    with pytest.raises(torch.OutOfMemoryError, match="It would with"):
+    with pytest.raises(torch.OutOfMemoryError, match="It would fit with"):
         small_plan([100 * KIB]).callback()
+
+
+@pytest.mark.parametrize(("devices", "verdict"), [("2x4MiB", "This job fits"), ([100 * KIB], "This job cannot fit")])
+def test_a_printed_plan_begins_with_its_verdict(devices, verdict):
+    plan = small_plan(devices)
+    opening, html = str(plan).partition("\n\n")[0], plan._repr_html_()
+    assert opening.startswith(verdict) and format_bytes(max(plan.peak_bytes)) in opening
+    assert all(advice in opening for advice in plan.advice)
+    assert html.index(verdict) < html.index(plan.title) < html.index("<table")
+
+
+def test_the_verdict_names_the_headroom_if_only_that_is_short():
+    plan = small_plan("2x4MiB")
+    assert "headroom" in str(replace(plan, capacities=plan.peak_bytes)).splitlines()[0]
+
+
+def test_a_refusal_on_one_line_keeps_the_verdict_and_the_remedy():
+    plan = small_plan([100 * KIB])
+    with pytest.raises(torch.OutOfMemoryError) as refusal:
+        plan.callback()
+    assert refusal.value.summary == " ".join(str(plan).splitlines()[:2])
 
 
 @pytest.mark.virtual
@@ -174,12 +197,12 @@ def test_every_piece_of_advice_fits(devices, options, expected):
 def test_the_time_is_marked_as_an_estimate_and_follows_the_tokens():
     one, two = (small_plan(tflops=100, tokens=tokens) for tokens in (1e9, 2e9))
     assert two.training_seconds == pytest.approx(2 * one.training_seconds)
-    assert "an estimate" in str(one) and "Training time" not in str(small_plan())
+    assert "an estimate" in str(one) and "Training would take" not in str(small_plan())
 
 
 def test_the_table_and_the_picture_show_the_peaks():
     plan = small_plan("2x4MiB")
-    assert plan._repr_html_().count("<tr>") == 3 and str(plan).endswith("It fits.")
+    assert plan._repr_html_().count("<tr>") == 3
     ax = plan.plot(Figure().subplots())
     tops = [bar.get_y() + bar.get_height() for bar in ax.containers[-1]]
     assert tops == pytest.approx([peak / 2**20 for peak in plan.peak_bytes])
@@ -192,6 +215,7 @@ def test_the_timeline_names_only_what_it_shows():
     ax = learn.model_parallel.plot_schedule(Figure().subplots())
     assert [label.get_text().split(",")[0] for label in ax.get_yticklabels()] == devices
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["forward", "backward"]
+    assert {text.get_text() for text in ax.texts} == {"1"}
 
 
 def test_json_keeps_the_keys_and_types_of_format_1():
