@@ -3,10 +3,12 @@ website:
     collapse-level: 2
     contents:
       - index.ipynb
+      - guides/glossary.ipynb
+      - guides/comparison.ipynb
       - section: Tutorials
         contents:
-          - tutorials/chat.ipynb
           - tutorials/gpt2.ipynb
+          - tutorials/chat.ipynb
           - tutorials/t5.ipynb
           - tutorials/entities.ipynb
           - tutorials/questions.ipynb
@@ -15,22 +17,27 @@ website:
       - section: Guides
         contents:
           - guides/checking.ipynb
-          - guides/device_maps.ipynb
-          - guides/supported_models.ipynb
-          - guides/same_results.ipynb
-          - guides/will_it_fit.ipynb
-          - guides/large_models.ipynb
-          - guides/several_processes.ipynb
-          - guides/saving.ipynb
           - guides/data.ipynb
           - guides/conversations.ipynb
+          - guides/will_it_fit.ipynb
+          - guides/large_models.ipynb
+          - guides/device_maps.ipynb
+          - guides/several_processes.ipynb
+          - guides/saving.ipynb
+          - guides/long_runs.ipynb
           - guides/own_loss.ipynb
-          - guides/errors.ipynb
           - guides/coming_from_blurr.ipynb
+          - guides/errors.ipynb
+      - section: Look up
+        contents:
+          - guides/reference.ipynb
+          - guides/supported_models.ipynb
+          - guides/same_results.ipynb
           - guides/performance.ipynb
+      - section: Contributing
+        contents:
           - guides/architecture.ipynb
           - guides/adding_a_task.ipynb
-      - guides/reference.ipynb
       - section: Source
         contents:
           - all.ipynb
