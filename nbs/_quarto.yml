@@ -6,6 +6,10 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
+    code-overflow: wrap
+    grid:
+      body-width: 1050px
+      margin-width: 220px
 
 website:
   navbar:
