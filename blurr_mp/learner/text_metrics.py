@@ -16,7 +16,6 @@ from transformers import GenerationConfig
 from ..data.batches import find_tokenizer
 from ..data.tokens import Encoder
 from ..engines.interface import Engine
-from ..errors import CannotGenerate
 from .answers import Exchange, exchanges_in, generate_answers
 from .precision import DRIVER, precision_of
 from .random_state import keeping_generators
@@ -92,11 +91,6 @@ def _check_can_answer(learn: Learner, given: dict[str, Any]) -> None:
         raise ValueError(f"ROUGE and BLEU need one answer to each prompt, which {task.name!r} lacks. Remove them.")
     if given.get("hf_tokenizer", find_tokenizer(learn.dls)) is None:
         raise ValueError("These DataLoaders have no tokenizer to decode with. Give it to a metric as hf_tokenizer=.")
-    if (pp := _engine_of(learn).layout.pp) > 1:
-        raise CannotGenerate(
-            f"ROUGE and BLEU generate text, which needs every block on each rank, and this job has pp={pp}. Give "
-            "ModelParallelCallback dp or tp in its place, start the script without torchrun, or remove these metrics."
-        )
 
 
 def _plan_generation(learn: Learner, metrics: Iterable[TextMetric], dl: object) -> _Generation:

@@ -15,14 +15,15 @@ from torch import Tensor
 
 from ..interface import REMEDIES, PlainPath, Result
 from .distributed_internals import is_communication_error, unwrap_stage_error
+from .generation import drawing_as_first_rank
 from .marks import gradient_marks
-from .pipeline import Pieces, seeded
+from .pipeline import Pieces
 from .spread import SpreadModel
 from .spreading_engine import SpreadingEngine
 from .two_passes import FirstPass, backward_from
 from .unsplit import unsplit_path
 from ..readings import Mark
-from ...errors import CannotGenerate, in_brief
+from ...errors import in_brief
 from ...model.torch_internals import map_tensors, next_node_number
 from ...objectives.scoring import Scoring
 from ...planning.plan import execution_of
@@ -198,12 +199,7 @@ class RanksEngine(SpreadingEngine):
                 return self.logits(batch)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        if self.layout.pp > 1:
-            raise CannotGenerate(
-                "Generation needs every block on each rank, and pp is above 1. Call learn.save_pretrained(folder) and "
-                "generate from that folder in one process, where parallelize(model) splits it over the devices."
-            )
-        with self.processes.guarded(), seeded(self.device, self.processes.shared_seed()):
+        with self.processes.guarded(), drawing_as_first_rank(self.world):
             if self.spread is None:  # The model is still whole, and on the CPU.
                 return self.hf_model.generate(*map_tensors(Tensor.cpu, args), **map_tensors(Tensor.cpu, kwargs))
             return self.spread.generate(self.hf_model, *args, **kwargs)

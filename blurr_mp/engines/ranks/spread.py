@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..interface import Result
+from .generation import Relay, check_options
 from .gradient_hooks import GradientHooks
 from .gradients import Gradients
 from .meetings import digest
@@ -27,6 +28,7 @@ from .sharding import Root, Sharding
 from .world import World
 from ...model.devices import CPU
 from ...model.fetching import keeping_fetched, start_waiting, stop_waiting
+from ...model.torch_internals import map_tensors, tensors_in
 from ...model.units import Structure
 from ...model.waiting import pin, weights_that_can_wait
 from ...model.weights import move_weight, move_weights
@@ -258,12 +260,19 @@ class SpreadModel:
         return Result(statistics, logits, auxiliary)
 
     def generate(self, hf_model: Any, *args: Any, **kwargs: Any) -> Any:
-        """transformers' `generate`, in a layout where each rank has a part of every block."""
+        """transformers' `generate`. All ranks call it together, and all get its result."""
+        check_options(self.core, self.layout, kwargs)
         self._begin_pass("generation", Shortcuts())
+        if self.layout.pp > 1 or self.layout.tp > 1:  # The ranks compute one result together.
+            firsts = iter(self.world.confirm(tensors_in((args, kwargs)), "the prompts"))
+            args, kwargs = map_tensors(lambda _: next(firsts), (args, kwargs))
         with torch.no_grad(), self._running(StepSetup(), None) as setup, ExitStack() as stack:
             if setup.head.shard is not None:
                 head = self.core.get_output_embeddings()
                 stack.callback(head.register_forward_hook(lambda _, __, output: setup.head.logits(output)).remove)
+            if self.layout.pp > 1:
+                stages, group = self.partition.unit_stages, self.partition.pp_group
+                stack.enter_context(Relay(self.core, self.structure, stages, group, self.world.device).running())
             return self.root(partial(hf_model.generate, *args, **kwargs))
 
     def forget_pass(self) -> None:

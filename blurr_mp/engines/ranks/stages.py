@@ -95,7 +95,7 @@ class _Call:
 
 
 @contextmanager
-def _replaced(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
+def replaced(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
     """Run `forward` in place of `module`, and none of its hooks, which would start sharding's collectives."""
     with overriding(module, forward), without_forward_hooks(module):
         yield
@@ -174,13 +174,13 @@ class Stage:
                 stand_in = (
                     partial(self._zeros, unit.output) if unit.block is None else partial(self._received, unit.name)
                 )
-                undo.enter_context(_replaced(module, stand_in))
+                undo.enter_context(replaced(module, stand_in))
 
     def _stop_at_the_end(self, undo: ExitStack) -> None:
         """Keep what the next stage needs, and end the call at that stage's first unit."""
         units = self.structure.units
         first, last, following = units[self.start], units[self.end - 1], units[self.end]
-        undo.enter_context(_replaced(self.core.get_submodule(following.name), _stop))
+        undo.enter_context(replaced(self.core.get_submodule(following.name), _stop))
         undo.callback(self.core.get_submodule(last.name).register_forward_hook(self._keep_hidden).remove)
         if following.stack > first.stack:  # The encoder ends within this stage.
             undo.callback(self.core.get_encoder().register_forward_hook(self._keep_memory).remove)
