@@ -70,10 +70,12 @@ def test_a_pipeline_generates_with_only_its_own_weights_and_cache(family, layout
     assert any(param.numel() == 0 for param in model.parameters())
 
 
-@layouts(PP | {"pp": 4})
-def test_a_long_pipeline_generates_with_adapters(layout):
-    """Each stage has three blocks, so that some results are not sent."""
-    model = with_lora(writer("llama", num_hidden_layers=12))
+@pytest.mark.thinned
+@layouts(PP | {"pp": 4}, INTERLEAVED)
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_a_deep_pipeline_generates_with_adapters(family, layout):
+    """Each stage has about three blocks, so that some results are not sent."""
+    model = with_lora(tiny("t5", num_layers=5) if family == "t5" else writer("llama", num_hidden_layers=12))
     assert_generates_alike(placed(copy.deepcopy(model), layout), model.eval(), WAYS)
 
 

@@ -168,6 +168,7 @@ class Relay:
         _cache_among([*args, *kwargs.values()])
 
     def _send(self, name: str, module: object, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        self._latest = output
         if name in self.unsent:
             return
         cache = _cache_among([*args, *kwargs.values()])
