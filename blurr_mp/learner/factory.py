@@ -140,12 +140,13 @@ def get_hf_objects(
     tokenizer_kwargs: dict[str, Any] | None = None,
     model_kwargs: dict[str, Any] | None = None,  # For `from_pretrained`; `device_map` takes this library's forms
 ) -> tuple[str, Any, Any, Any]:
-    """The architecture's name, the config, the tokenizer and the model, in fp32 unless told, with padding set up.
+    """Load a pretrained model, and return the architecture's name, the config, the tokenizer and the model.
 
-    With a `device_map`, each weight goes from the file straight to its device. Under `torchrun` it always does, and
-    takes its type, when the `Learner` first uses the model. `revision`, `token`, `trust_remote_code` and the like in
-    `model_kwargs` serve for the config and the tokenizer too. A `quantization_config` of bitsandbytes is applied to
-    each weight on its way, and the weights that are not quantized then keep the file's type unless told.
+    The weights are in fp32 unless `model_kwargs` gives a `dtype`, and the tokenizer gets a padding token if it has
+    none. With a `device_map`, each weight goes from the file straight to its device. Under `torchrun`, that always
+    happens, at the moment when the `Learner` first uses the model. Options in `model_kwargs` such as `revision`,
+    `token` and `trust_remote_code` apply to the config and the tokenizer too. A bitsandbytes `quantization_config`
+    quantizes each weight as it is loaded, and the other weights then keep the file's type unless a `dtype` is given.
     """
     options = dict(model_kwargs or {})
     device_map = options.pop("device_map", None)
@@ -206,7 +207,11 @@ def _with_callback(cbs: Any) -> list[Any]:
 
 # %% ../../nbs/learner/factory.ipynb #4ec3b1eb
 def hf_learner(dls: DataLoaders, hf_model: Any, **learner_kwargs: Any) -> Learner:
-    """A `Learner` with the callback, `hf_splitter`, `FusedAdamW`, and the task's loss and metrics, unless given."""
+    """Make a `Learner` that trains `hf_model` on all your devices.
+
+    It gets `ModelParallelCallback`, `hf_splitter`, `FusedAdamW`, and the loss and the metrics that suit the task of
+    `dls`. Any of these that you give in `learner_kwargs` takes the place of the default.
+    """
     cbs = _with_callback(learner_kwargs.pop("cbs", None))
     loss = learner_kwargs.get("loss_func") or _default_loss(dls, hf_model)
     make_agree(dls, hf_model, loss)  # Before any weight moves, and before the metrics take the classes

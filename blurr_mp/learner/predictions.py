@@ -177,11 +177,16 @@ def generate_texts(learn: Learner, texts: Any, tokenizer: Any, options: dict[str
     if not core.can_generate():
         raise ValueError(f"{type(core).__name__} does not generate text. Use learn.predict for a classifier.")
     if tokenizer is None:
-        raise ValueError("These DataLoaders have no tokenizer. Pass hf_tokenizer=, or use learn.model.generate.")
+        raise ValueError(
+            "These DataLoaders have no tokenizer, so the texts cannot be turned into tokens. Pass one as "
+            "hf_tokenizer=, or give token ids to learn.model.generate."
+        )
 
     items, encoder = _listed(texts, task), Encoder(tokenizer)
     if not isinstance(task, Dialogue) and all(isinstance(item, str) for item in items):
         return _continued_texts(learn, items, encoder, options)
     if core.config.is_encoder_decoder:
-        raise ValueError(f"{type(core).__name__} takes no conversations. Give it a list of texts.")
+        raise ValueError(
+            f"{type(core).__name__} is an encoder-decoder, which takes no conversations. Give it a list of texts."
+        )
     return [reply.text for reply in Replier(learn, encoder, _read_prompts(items, task)).replies(**options)]

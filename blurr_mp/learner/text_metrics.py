@@ -193,7 +193,10 @@ class TextMetric(Metric):
 
 # %% ../../nbs/learner/text_metrics.ipynb #78be584c
 class Rouge(TextMetric):
-    """rouge-score's F-measure of the generated answers, from 0 to 1. Its column is named after `variant`."""
+    """Generate an answer for each validation row, and report its ROUGE score against the target.
+
+    The score is the mean F-measure from the rouge-score package, from 0 to 1. Its column is named after `variant`.
+    """
 
     score: RougeScore
 
@@ -213,7 +216,10 @@ class Rouge(TextMetric):
 
 
 class Bleu(TextMetric):
-    """sacrebleu's corpus BLEU of the generated answers, from 0 to 100. Its column is named "bleu"."""
+    """Generate an answer for each validation row, and report their BLEU score against the targets.
+
+    The score is the corpus BLEU from the sacrebleu package, from 0 to 100. Its column is named "bleu".
+    """
 
     def __init__(
         self,

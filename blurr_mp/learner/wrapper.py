@@ -68,21 +68,21 @@ class ModelParallelWrapper(nn.Module):
 
     @property
     def device_map(self) -> dict[str, list[int]]:
-        """The blocks on each of this process's devices, in the order of the stages."""
+        """The numbers of the blocks on each of this process's devices, in the order in which a batch visits them."""
         return self._engine().device_map
 
     @property
     def first_device(self) -> torch.device:
-        """Where batches go."""
+        """The device to which the inputs of a batch are sent."""
         return self._engine().devices[0]
 
     @property
     def loss_device(self) -> torch.device:
-        """Where logits, targets and the loss's weights meet."""
+        """The device on which the loss is computed. The logits, the targets and the loss's weights are put there."""
         return self._engine().loss_device
 
     def forward(self, inputs: Any = None, **named: Any) -> Tensor:
-        """The logits, on `loss_device`, for a mapping of the model's arguments or a tensor of token ids."""
+        """Return the logits, on `loss_device`. `inputs` is a dict of the model's arguments or a tensor of token ids."""
         if named:
             inputs = ({"input_ids": inputs} if isinstance(inputs, Tensor) else dict(inputs or {})) | named
         if self._in_step is not None:
@@ -91,7 +91,7 @@ class ModelParallelWrapper(nn.Module):
         return engine.infer(make_batch(engine.core, engine.structure, inputs))
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """transformers' `generate`, with the inputs on any device."""
+        """Call transformers' `generate`, with inputs on any device. Under `torchrun`, call it in every process."""
         engine = self._engine()
         args, kwargs = map_tensors(lambda tensor: tensor.to(engine.devices[0]), (args, kwargs))
         return engine.generate(*args, **kwargs)

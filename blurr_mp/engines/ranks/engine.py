@@ -51,7 +51,10 @@ class RanksEngine(SpreadingEngine):
     @property
     def _model(self) -> SpreadModel:
         if self.spread is None:
-            raise ValueError("The model is spread over the ranks when the Learner first uses it. Call learn.get_preds.")
+            raise ValueError(
+                "The model cannot be called yet: it is spread over the processes only when the Learner first uses it. "
+                "Call learn.get_preds, learn.validate or learn.fit first."
+            )
         return self.spread
 
     def _micro_batches(self, batch: Batch, scoring: Scoring) -> list[Pieces]:
