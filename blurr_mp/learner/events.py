@@ -15,6 +15,7 @@ from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallb
 from fastai.learner import AvgSmoothLoss, Learner
 from torch import Tensor
 
+from .loggers import logging_stand_in
 from .precision import stand_in
 from .trackers import idle_trackers
 
@@ -44,7 +45,7 @@ def fire(learn: Learner, event: str, *, is_main: bool, but_for: Sequence[core.Ca
             continue
         is_silenced = not is_main and type(cb).__module__.startswith("fastai.")
         with redirect_stdout(io.StringIO()) if is_silenced else nullcontext():
-            stand_in(cb)(event)
+            logging_stand_in(stand_in(cb))(event)
 
 # %% ../../nbs/learner/events.ipynb #4716141f
 class _LocalSmoothLoss(AvgSmoothLoss):

@@ -16,6 +16,7 @@ from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner, ValueMetric
 
 from ..engines.processes import Processes
+from .loggers import is_replaced
 from .precision import MixedPrecision
 from ..tasks.statistics import StatisticsMetric
 
@@ -36,10 +37,15 @@ _BETWEEN_PASSES = ("after_pred", "after_loss", "before_backward")
 _ONLY_SCALE = (fp16.MixedPrecision, MixedPrecision, GradientAccumulation)
 
 
+def _handles(cb: Callback, name: str) -> bool:
+    handler = _own(cb, name)
+    return bool(handler) and not is_replaced(cb, handler)
+
+
 def steps_in(learn: Learner) -> Callback | None:
     """A callback that acts between the forward and the backward pass, other than those that only scale the loss."""
     others = (cb for cb in _active(learn) if type(cb) not in _ONLY_SCALE)
-    return next((cb for cb in others if any(_own(cb, name) for name in _BETWEEN_PASSES)), None)
+    return next((cb for cb in others if any(_handles(cb, name) for name in _BETWEEN_PASSES)), None)
 
 
 class Scaling(NamedTuple):
@@ -79,7 +85,8 @@ def _callback_needs_logits(cb: Callback) -> bool:
         return False
     classes = [cls for cls in type(cb).__mro__ if issubclass(cls, Callback)]
     methods = (value for owner in (cb, *classes) for value in vars(owner).values() if inspect.isroutine(value))
-    return any(_uses_pred(method.__code__) for method in methods if hasattr(method, "__code__"))
+    in_use = (method for method in methods if not is_replaced(cb, method))
+    return any(_uses_pred(method.__code__) for method in in_use if hasattr(method, "__code__"))
 
 # %% ../../nbs/learner/exactness.ipynb #c486c2fe
 def _is_known(function: object) -> bool:
