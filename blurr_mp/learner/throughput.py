@@ -84,6 +84,8 @@ class Meter:
         if self._is_paused:
             yield
             return
+        if not self._recent:
+            self._start = self.clock()
         try:
             yield
         finally:

@@ -69,10 +69,10 @@ def test_only_training_and_loading_take_time(monkeypatch):
     learn.fit(2)
     assert learn.clock.now > 3000
     assert learn.recorder.metric_names[3] == "tokens_per_second"
-    assert [row[2] for row in learn.recorder.values] == [sum(TOKENS) / 9] * 2
+    assert [row[2] for row in learn.recorder.values] == [sum(TOKENS) / 8, sum(TOKENS) / 9]  # All loading but the first
     assert learn.interrupts.so_far == sum(TOKENS[:2]) / 6
     meter = getattr(learn, DRIVER).meter
-    assert (meter.recent_tokens_per_second, meter.recent_seconds_per_batch) == (sum(TOKENS) / 9, 3)
+    assert (meter.recent_tokens_per_second, meter.recent_seconds_per_batch) == (2 * sum(TOKENS) / 17, 17 / 6)
 
 
 def test_accumulated_batches_count_and_skipped_ones_do_not():
