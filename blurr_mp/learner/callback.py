@@ -172,7 +172,7 @@ def save_pretrained(self: Learner, *args: Any, **kwargs: Any) -> Any:
         return self.model.save_pretrained(*args, **kwargs)
 
     def save(folder: str | Path, merge: bool = False) -> Path:
-        with driver.processes.guarded():
+        with driver.meter.paused(), driver.processes.guarded():
             driver.place_for_saving()
             save_folder(self, driver.engine, Path(folder).resolve(), merge=merge)
         return Path(folder)

@@ -42,6 +42,7 @@ from .ranks import keep_in_step, whole_tensor_norms
 from .reference import lacks_reference, reference_log_probs, with_blank_reference
 from .stock_losses import check_labels
 from .text_metrics import check_text_metrics
+from .throughput import Meter
 from .trackers import prepare_savers
 from .verify import Verifier
 from ..model.bnb_internals import source_of
@@ -65,6 +66,7 @@ class _BatchDriver:
         self.verifier = Verifier(engine)
         self.preparation = Preparation(learn, engine, self.verifier)
         self.window = Window(learn)
+        self.meter = Meter()
         self.pending: Batch | None = None  # The batch whose backward pass is left to fastai's event
         self.steps = True  # Whether the optimizer steps after this batch
         self.is_first_step = True
@@ -94,15 +96,17 @@ class _BatchDriver:
         scale, self.steps = scaling(learn, len(batch.rows)) if trains else (None, True)
         if trains:
             self.window.begin_batch()
+            self.meter.count(batch)
 
         # The last batch's logits would count against this one's memory.
         self.set_logits(None)
         learn.loss_grad = learn.batch_statistics = None
         if engine.needs_plan and not trains:
             self.preparation.plan_ahead()
-        scoring, demands = self.preparation.get_ready(with_blank_reference(learn.loss_func, batch), scale, learn.dl)
-        if trains and self.is_first_step and not learn.iter:
-            check_text_metrics(learn)
+        with self.meter.paused() if self.is_first_step else nullcontext():
+            scoring, demands = self.preparation.get_ready(with_blank_reference(learn.loss_func, batch), scale, learn.dl)
+            if trains and self.is_first_step and not learn.iter:
+                check_text_metrics(learn)
         if lacks_reference(learn.loss_func, batch):
             reference = reference_log_probs(learn, engine, batch, trains=trains)
             batch, learn.yb = replace(batch, targets=(*batch.targets, reference)), (*learn.yb, reference)
@@ -232,6 +236,7 @@ class Driver(_BatchDriver):
 
     def announce(self, event: str) -> None:
         keep_in_step(self.learn, event, self.processes)
+        self.meter.before_event(event, self.learn, self.engine)
         with setting(self, "is_in_loop", True):
             self._announce(event)
 
@@ -293,7 +298,7 @@ class Driver(_BatchDriver):
             raise
 
     def one_batch(self, index: int, batch: Any) -> None:
-        with self.failing_cleanly():
+        with self.failing_cleanly(), self.meter.timing():
             stock(self.learn, "one_batch")(index, self.processes.agree(batch))
 
     @contextmanager
@@ -301,7 +306,7 @@ class Driver(_BatchDriver):
         """Autocast, if promotion has left some weights in half precision and some in fp32."""
         self.wake()
         is_mixed = len({param.dtype for param in self.engine.core.parameters()}) > 1
-        with (precision_of(self.learn) if is_mixed else FP32).autocasting(self.engine.devices):
+        with self.meter.paused(), (precision_of(self.learn) if is_mixed else FP32).autocasting(self.engine.devices):
             yield
 
     @contextmanager
@@ -310,7 +315,7 @@ class Driver(_BatchDriver):
             yield
             return
         model, engine = self.learn.model, self.engine
-        with ExitStack() as stack:
+        with self.meter.paused(), ExitStack() as stack:
             stack.enter_context(setting(self, "paused", stack.enter_context(interlude(self.learn, engine.devices))))
             for owner, name in ((self, "steps"), (self, "pending"), (model, "_late_logits"), (engine, "shortcuts")):
                 stack.enter_context(setting(owner, name, getattr(owner, name)))
@@ -346,7 +351,7 @@ class Driver(_BatchDriver):
             self.preparation.plan_ahead()
 
     def save(self, file: Any, with_opt: bool = True, *, with_base: bool | None = None, **_: Any) -> Any:
-        with self.processes.guarded():
+        with self.meter.paused(), self.processes.guarded():
             self.place_for_saving()
             path = self._checkpoint_path(file)
             save_checkpoint(self.learn, self.engine, path, with_opt=with_opt, with_base=with_base)
