@@ -15,6 +15,7 @@ from .learner.plans import plan_training
 from .learner.resuming.callback import ResumeCallback
 from .learner.splitter import hf_splitter
 from .learner.text_metrics import Bleu, Rouge
+from .learner.throughput import TokensPerSecond
 from .learner.validating import ValidateEveryCallback
 from .learner.wrapper import ModelParallelWrapper
 from .objectives.dpo_loss import DPOLoss
@@ -25,8 +26,8 @@ from .tasks.token_metrics import TokenAccuracy, TokenPerplexity
 
 # %% auto #0
 __all__ = ['ModelParallelCallback', 'ModelParallelWrapper', 'parallelize', 'deparallelize', 'hf_splitter', 'LMLoss', 'DPOLoss',
-           'TokenAccuracy', 'TokenPerplexity', 'Rouge', 'Bleu', 'FusedAdamW', 'CompactAdamW', 'get_hf_objects',
-           'HFTextBlock', 'HFDataLoaders', 'hf_learner', 'plan_training', 'Plan', 'ResumeCallback',
+           'TokenAccuracy', 'TokenPerplexity', 'TokensPerSecond', 'Rouge', 'Bleu', 'FusedAdamW', 'CompactAdamW',
+           'get_hf_objects', 'HFTextBlock', 'HFDataLoaders', 'hf_learner', 'plan_training', 'Plan', 'ResumeCallback',
            'ValidateEveryCallback']
 
 # %% ../nbs/all.ipynb #0e86d913
@@ -40,6 +41,7 @@ _all_ = [
     "DPOLoss",
     "TokenAccuracy",
     "TokenPerplexity",
+    "TokensPerSecond",
     "Rouge",
     "Bleu",
     "FusedAdamW",

@@ -52,6 +52,8 @@ website:
             contents: local/*.ipynb
           - section: learner
             contents: learner/*.ipynb
+          - section: learner/resuming
+            contents: learner/resuming/*.ipynb
           - section: tasks
             contents: tasks/*.ipynb
           - section: data

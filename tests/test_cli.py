@@ -347,6 +347,7 @@ def saved_weights(folder):
 def test_a_run_that_is_terminated_goes_on_with_the_same_command(run, monkeypatch):
     line = "train --model {gpt2} --data rows.csv --bs 4 --max-steps 10 --validate-every 4 --save-every 3 --out"
     status, unbroken, _ = run(line, "unbroken")
+    assert "tokens_per_second" in unbroken and re.search(r"Step \d of 10: .* tokens/s, \d+ s left", unbroken)
     assert status == 0 and re.findall(r"^step \d+ ", unbroken, re.M) == ["step 4 ", "step 8 "]
 
     def terminate(cb):

@@ -143,7 +143,7 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
         if option.has_flag:
             parse, placeholder = _OPTION_PARSERS[option.values]
             summary = f"under torchrun: {option.summary}" if option.for_ranks else option.summary
-            unset = "assumed" if option.values is RATES else "planned"
+            unset = {RATES: "assumed", BYTES: "what is free"}.get(option.values, "planned")
             default = unset if option.default is None else option.default
             add(f"--{name.replace('_', '-')}", type=parse, metavar=placeholder, help=f"{summary} (default: {default})")
 

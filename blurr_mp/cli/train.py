@@ -15,15 +15,13 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers as hf
-from fastai.callback import schedule  # noqa: F401  # It adds `fit_one_cycle` to `Learner`.
-from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 from fastai.torch_core import set_seed
 
+from .progress import fit_with_progress
 from .settings import CHECKPOINT, SETTINGS_FILE, settings_text
 from .setup import Run, set_up
 from ..data.report import progress_bars, report
@@ -46,19 +44,6 @@ def _held_out_loss(learn: Learner) -> float | None:
         return None
     with learn.no_bar(), learn.no_logging():
         return float(learn.validate()[0])
-
-# %% ../../nbs/cli/train.ipynb #2aec83ab
-def _log_row(cells: list[Any]) -> None:
-    texts = [f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in cells]
-    report("".join(text.ljust(18) for text in texts).rstrip())
-
-
-def _fit(learn: Learner, epochs: int) -> None:
-    if not sys.stdout.isatty():
-        learn.remove_cbs(ProgressCallback)
-        learn.logger = _log_row
-        _log_row(["epoch", "train_loss", "valid_loss", *(metric.name for metric in learn.metrics), "time"])
-    learn.fit_one_cycle(epochs)
 
 # %% ../../nbs/cli/train.ipynb #aba20dee
 def _peak_memory(device: torch.device) -> str:
@@ -142,7 +127,7 @@ def train(args: Namespace) -> None:
             torch.accelerator.reset_peak_memory_stats(device)
         before = _held_out_loss(learn)
         try:
-            _fit(learn, args.epochs)
+            fit_with_progress(learn, args.epochs)
         except LossDiverged as error:
             raise LossDiverged(f"The run diverged, so nothing was saved as a model. {error}") from error
         after = learn.recorder.values[-1][1] if before is not None else None

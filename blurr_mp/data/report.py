@@ -19,7 +19,7 @@ __all__ = []
 def report(message: str) -> None:
     """Print `message` in the first process only."""
     if rank_distrib() == 0:
-        print(message)
+        print(message, flush=True)  # A log file must not lag behind, or lose its end when the job is killed.
 
 
 def warn(message: str) -> None:

@@ -31,6 +31,7 @@ class Record:
     seed: int | None  # That the loaders drew for their split, if they were given none
     is_finished: bool
     n_steps: int  # Optimizer steps so far
+    throughput: tuple[int, float]  # The tokens and the seconds of this epoch's training so far
     loop: dict[str, Any]  # The `Learner`'s own counters, by their names
     position: dict[str, Any]  # See `Position.state`
     callbacks: dict[str, Any]  # See `callback_states`

@@ -34,6 +34,7 @@ from ..divergence import DivergenceWatch
 from ..failures import uninterrupted
 from ..fastai_internals import run_epochs
 from ..files import check_can_save
+from ..precision import DRIVER
 from ..preparation import Preparation
 from .callback import ResumeCallback
 from .callback_states import callback_states, load_callback_states
@@ -44,6 +45,7 @@ from .positions import Position
 from .record import Record, check_same_fit, read_record
 from .termination import Terminated
 from ..steps import Steps
+from ..throughput import Meter
 from ...tasks.drawn_splits import drawn_seed, redraw
 
 # %% auto #0
@@ -78,6 +80,7 @@ class Resumer:
         self.every, self.preparation, self.steps = cb.every, preparation, steps
         self.divergence, self.sigterm = divergence, sigterm
         self.processes = self.engine.processes
+        self.meter: Meter = getattr(self.learn, DRIVER).meter
         first = self.processes.agree(checkpoint_path(self.learn, cb.fname).absolute())
         self.finished_before = FINISHED_FITS[first]
         self.files = RunFiles(self.processes.agree(_file_of_fit(first, len(self.finished_before))), self.processes)
@@ -121,7 +124,8 @@ class Resumer:
         learn.n_iter = len(learn.dl)
         if self.pending is not None:
             saved = self.pending[0].position
-            self._load()
+            with self.meter.paused():
+                self._load()
             report(
                 f"Resuming from {self.files.path} after step {self.steps.count:,}: {saved['batches']:,} of "
                 f"{learn.n_iter:,} batches are done in epoch {learn.epoch + 1} of {learn.n_epoch}."
@@ -129,7 +133,8 @@ class Resumer:
         self.position = Position(learn.dl, self.engine.devices, saved)
         for index, batch in self.position:
             learn.one_batch(index, batch)
-            self._after_batch()
+            with self.meter.paused():
+                self._after_batch()
 
     def before_step(self) -> None:
         """fastai's optimizers leave zeros, with which they go on updating a weight that a batch does not use."""
@@ -182,6 +187,7 @@ class Resumer:
 
         vars(learn).update(record.loop)
         self.steps.count = record.n_steps
+        self.meter.tokens, self.meter.seconds = record.throughput
         self.lacking_gradients = [name for name in record.with_gradients if engine.weights.holds(name)]
         load_callback_states(learn, record.callbacks)
 
@@ -256,6 +262,7 @@ class Resumer:
             seed=drawn_seed(learn.dls),
             is_finished=is_finished,
             n_steps=self.steps.count,
+            throughput=(self.meter.tokens, self.meter.seconds),
             loop={name: as_plain(getattr(learn, name)) for name in _COUNTERS},
             position=self.position.state(),
             callbacks=callback_states(learn),
