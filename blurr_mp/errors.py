@@ -33,17 +33,13 @@ class StepOutOfMemory(MemoryShortage):
     """A step that was planned to fit ran out of memory. The allocator's own error is the cause."""
 
 # %% ../nbs/errors.ipynb #04e786b6
-class CannotGenerate(ValueError):
-    """The model generates text, but not in the layout that it is in."""
-
-# %% ../nbs/errors.ipynb #eb9a3835
 class LossDiverged(FloatingPointError, ValueError):
     """The training loss or the weights are NaN or infinite, and the fit cannot recover.
 
     It is a `ValueError` too, like every failure whose message names its own remedy.
     """
 
-
+# %% ../nbs/errors.ipynb #eb9a3835
 def in_brief(error: BaseException) -> str:
     first_line = str(error).partition("\n")[0].rstrip(".")
     return f"{type(error).__name__}: {first_line}"

@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 from blurr_mp.all import ResumeCallback, plan_training
 from blurr_mp.cli.main import main, make_parser
 from blurr_mp.cli.setup import set_up
-from blurr_mp.errors import CannotGenerate, JobDoesNotFit, WeightsDoNotFit
+from blurr_mp.errors import JobDoesNotFit, WeightsDoNotFit
 
 ROWS = pd.DataFrame(
     {"text": f"{subject} was {word}", "label": label}
@@ -316,12 +316,6 @@ def test_a_host_without_memory_is_not_blamed_on_the_model(run, monkeypatch):
 
     monkeypatch.setattr(hf.AutoModelForCausalLM, "from_pretrained", allocate)
     assert_one_line(run("train --model {gpt2} --data rows.csv"), "error: Out of memory")
-
-
-def test_a_layout_that_cannot_generate_skips_the_sample(run, monkeypatch):
-    monkeypatch.setattr(Learner, "generate", raising(CannotGenerate("not under this layout")))
-    status, out, _ = run("train --model {gpt2} --data rows.csv")
-    assert status == 0 and "Validation loss" in out and "Sample" not in out
 
 
 @pytest.mark.parametrize(("devices", "fits"), [("2x1GiB", True), ("2x0.1MiB", False)])

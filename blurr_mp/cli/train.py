@@ -13,7 +13,7 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -26,7 +26,7 @@ from .settings import CHECKPOINT, SETTINGS_FILE, settings_text
 from .setup import Run, set_up
 from ..data.report import progress_bars, report
 from ..engines.ranks.launch import launched_ranks
-from ..errors import CannotGenerate, LossDiverged
+from ..errors import LossDiverged
 from ..learner.checkpoints import on_main_process
 from ..learner.divergence import has_finite_weights
 from ..learner.files import replacing
@@ -71,9 +71,8 @@ def _show_sample(run: Run) -> None:
     dls = run.learn.dls
     rows = dls.valid_ds if len(dls.valid_ds) else dls.train_ds
     ids = rows[0][0].tolist()
-    with suppress(CannotGenerate):
-        if line := run.task.sample_line(run.learn, ids, run.prompt):
-            report(f"Sample: {line}")
+    if line := run.task.sample_line(run.learn, ids, run.prompt):
+        report(f"Sample: {line}")
 
 # %% ../../nbs/cli/train.ipynb #9600d232
 def _save(run: Run, folder: Path, *, merge: bool) -> None:

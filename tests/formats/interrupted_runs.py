@@ -8,7 +8,6 @@ To write a folder of them, run this from an empty folder, in one process or unde
 import os
 import sys
 from pathlib import Path
-from unittest import mock
 
 import torch
 
@@ -45,8 +44,7 @@ def write(name):
     for folder in ("unbroken", name):
         Path(folder).mkdir(exist_ok=True)
     expected = fit(learner("unbroken", **options))
-    with mock.patch.object(Path, "absolute", lambda path: path):  # PyTorch records the folder that it writes to.
-        interrupt(learner(name, **options), 5, fit)
+    interrupt(learner(name, **options), 5, fit)
     if os.environ.get("RANK", "0") == "0":
         Path(name, "history.csv").unlink()
         write_json(Path(name, "recorded.json"), expected)

@@ -34,9 +34,8 @@ def test_packed_training_equals_plain_pytorch(layout):
     learn.fit(1)
     assert_same(learn.step_losses.seen, [loss for loss, _ in steps])
     assert_weights(learn, trained, atol=1e-5)
-    if "pp" not in layout:
-        plain = plain_reply(trained, dls.hf_tokenizer)
-        assert learn.generate([says("the cat")], max_new_tokens=3) == [plain]
+    plain = plain_reply(trained, dls.hf_tokenizer)
+    assert learn.generate([says("the cat")], max_new_tokens=3) == [plain]
 
 
 def plain_reply(model, tokenizer):

@@ -38,10 +38,5 @@ def test_rouge_and_bleu(layout):
     references = references_near(answers)
     metrics = [Rouge(hf_tokenizer=TOKENIZER), Rouge("rouge2"), Bleu(max_new_tokens=NEW_TOKENS)]
     learn = spread(model, answer_batches(model, references), layout, metrics=metrics, lr=0.0)
-    if "pp" in layout:
-        with pytest.raises(ValueError, match=r"pp=2.*dp or tp"):
-            learn.fit(1)
-        assert not learn.recorder.losses
-    else:
-        learn.fit(1)
-        assert list(learn.final_record[2:]) == pytest.approx(plain_scores(answers, references))
+    learn.fit(1)
+    assert list(learn.final_record[2:]) == pytest.approx(plain_scores(answers, references))

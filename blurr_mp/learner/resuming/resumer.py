@@ -81,8 +81,8 @@ class Resumer:
         self.divergence, self.sigterm = divergence, sigterm
         self.processes = self.engine.processes
         self.meter: Meter = getattr(self.learn, DRIVER).meter
-        first = self.processes.agree(checkpoint_path(self.learn, cb.fname).absolute())
-        self.finished_before = FINISHED_FITS[first]
+        first = self.processes.agree(checkpoint_path(self.learn, cb.fname))
+        self.finished_before = FINISHED_FITS[first.resolve()]
         self.files = RunFiles(self.processes.agree(_file_of_fit(first, len(self.finished_before))), self.processes)
         self.follows = self.processes.agree(self.finished_before[-1] if self.finished_before else None)
         self.run_id = self.processes.agree(secrets.token_hex(8))
