@@ -13,23 +13,22 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers as hf
-from fastai.callback import schedule  # noqa: F401  # It adds `fit_one_cycle` to `Learner`.
-from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 from fastai.torch_core import set_seed
 
+from .progress import fit_with_progress
 from .settings import CHECKPOINT, SETTINGS_FILE, settings_text
 from .setup import Run, set_up
 from ..data.report import progress_bars, report
 from ..engines.ranks.launch import launched_ranks
-from ..errors import CannotGenerate
+from ..errors import LossDiverged
 from ..learner.checkpoints import on_main_process
+from ..learner.divergence import has_finite_weights
 from ..learner.files import replacing
 from ..learner.precision import DRIVER
 from ..learner.pretrained import rehearse_saving
@@ -45,19 +44,6 @@ def _held_out_loss(learn: Learner) -> float | None:
         return None
     with learn.no_bar(), learn.no_logging():
         return float(learn.validate()[0])
-
-# %% ../../nbs/cli/train.ipynb #2aec83ab
-def _log_row(cells: list[Any]) -> None:
-    texts = [f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in cells]
-    report("".join(text.ljust(18) for text in texts).rstrip())
-
-
-def _fit(learn: Learner, epochs: int) -> None:
-    if not sys.stdout.isatty():
-        learn.remove_cbs(ProgressCallback)
-        learn.logger = _log_row
-        _log_row(["epoch", "train_loss", "valid_loss", *(metric.name for metric in learn.metrics), "time"])
-    learn.fit_one_cycle(epochs)
 
 # %% ../../nbs/cli/train.ipynb #aba20dee
 def _peak_memory(device: torch.device) -> str:
@@ -85,9 +71,8 @@ def _show_sample(run: Run) -> None:
     dls = run.learn.dls
     rows = dls.valid_ds if len(dls.valid_ds) else dls.train_ds
     ids = rows[0][0].tolist()
-    with suppress(CannotGenerate):
-        if line := run.task.sample_line(run.learn, ids, run.prompt):
-            report(f"Sample: {line}")
+    if line := run.task.sample_line(run.learn, ids, run.prompt):
+        report(f"Sample: {line}")
 
 # %% ../../nbs/cli/train.ipynb #9600d232
 def _save(run: Run, folder: Path, *, merge: bool) -> None:
@@ -140,10 +125,15 @@ def train(args: Namespace) -> None:
         for device in learn.model.device_map.keys() - {"cpu"}:
             torch.accelerator.reset_peak_memory_stats(device)
         before = _held_out_loss(learn)
-        _fit(learn, args.epochs)
+        try:
+            fit_with_progress(learn, args.epochs)
+        except LossDiverged as error:
+            raise LossDiverged(f"The run diverged, so nothing was saved as a model. {error}") from error
         after = learn.recorder.values[-1][1] if before is not None else None
-        if not math.isfinite(float(learn.recorder.losses[-1]) + (after or 0)):
-            raise ValueError("The loss is no longer a number, so nothing was saved. Lower --lr, and avoid fp16.")
+        if not (math.isfinite(after or 0) and has_finite_weights(getattr(learn, DRIVER).engine)):
+            raise LossDiverged(
+                "The last steps made the model diverge, so nothing was saved. Lower --lr, and avoid fp16."
+            )
         if args.out is not None:  # Before anything is printed, which a closed pipe would stop.
             _save(run, args.out, merge=bool(args.merge))
             _remove_checkpoint(learn, args.out)
