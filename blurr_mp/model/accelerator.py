@@ -86,7 +86,8 @@ def max_memory_allocated(device: torch.device) -> int:
 
 
 def reset_peak_memory_stats(device: torch.device) -> None:
-    _function("reset_peak_memory_stats", device)(device)
+    if max_memory_allocated(device):  # Before a device's first use there is no peak, and an older PyTorch would raise.
+        _function("reset_peak_memory_stats", device)(device)
 
 
 def empty_cache() -> None:
