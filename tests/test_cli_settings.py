@@ -29,7 +29,7 @@ def test_format_1_is_read_and_written():
         "--merge --precision bf16 --checkpointing on"
     )
     assert configured(FORMAT_1.read_text()) == flags
-    saved = {name: value for name, value in flags.items() if name not in ("command", "debug", "overwrite")}
+    saved = {name: value for name, value in flags.items() if name not in ("command", "debug", "overwrite", "resume")}
     assert settings_text(saved) == FORMAT_1.read_text()
 
 
