@@ -12,7 +12,7 @@ from oracle import SLOW
 from texts import FRAME, task_model, word_tokenizer
 
 from blurr_mp.all import HFDataLoaders, ModelParallelCallback, ResumeCallback, ValidateEveryCallback, hf_learner
-from blurr_mp.learner.resuming.resumer import FINISHED_FITS
+from blurr_mp.learner.resuming.sequence import FITS
 
 
 class Interruption(Exception):
@@ -47,7 +47,7 @@ class Seen(Callback):
 
 def start_again():
     """What a new process would not know."""
-    FINISHED_FITS.clear()
+    FITS.clear()
 
 
 def long_run(folder, device_map=None, *, every=2, dropout=0.1, bs=3, seed=0, frame=FRAME, model=None, cbs=(), **kwargs):

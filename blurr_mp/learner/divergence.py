@@ -61,6 +61,19 @@ class DivergenceWatch:
                 f"training was stopped. {self._likely_cause(step)}"
             )
 
+    def ends_in_doubt(self) -> bool:
+        """Whether the last validation loss, or without one the last training loss, is not finite.
+
+        If the last training losses confirm it, `LossDiverged` is raised instead.
+        """
+        recorder, last = vars(self.learn).get("recorder"), None
+        if recorder is not None and recorder.values:
+            last = dict(zip(recorder.metric_names[1:], recorder.values[-1], strict=False)).get("valid_loss")
+        is_in_doubt = self.bad_batches > 0 if last is None else not math.isfinite(last)
+        if is_in_doubt and self.bad_batches >= _BEFORE_A_LOOK:
+            raise self._error("and has stayed so until the end")
+        return is_in_doubt
+
     def _error(self, evidence: str) -> LossDiverged:
         before = "" if self.last_good_loss is None else f" The last finite loss was {self.last_good_loss:.4g}."
         return LossDiverged(

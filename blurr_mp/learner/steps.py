@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any, Literal
 
 from fastai.callback.core import Callback
+from fastai.learner import Learner
 
 from .precision import DRIVER
 
@@ -26,6 +28,12 @@ class Steps:
     def is_due(self, every: int) -> bool:
         """Whether the latest batch ended a run of `every` steps."""
         return self.in_this_batch and self.count % every == 0
+
+
+def progress_bar_of(learn: Learner, name: Literal["mbar", "pbar"]) -> Any:
+    """The bar over the epochs or over the batches, or None if this process draws none."""
+    progress = vars(learn).get("progress")
+    return None if progress is None else vars(progress).get(name)
 
 
 def check_every(every: object) -> int:

@@ -13,10 +13,11 @@ from fastai.callback.core import Callback
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastcore.foundation import L
 from fastprogress.core import format_time
+from fastprogress.fastprogress import ConsoleProgressBar
 
 from .events import fire
 from .precision import DRIVER
-from .steps import check_every, check_has_driver
+from .steps import check_every, check_has_driver, progress_bar_of
 from .trackers import has_no_validation_data
 from ..step.overrides import setting
 
@@ -82,6 +83,8 @@ class ValidateEveryCallback(Callback):
     def _log(self, step: int, row: list[Any]) -> None:
         recorder = self.learn.recorder
         elapsed = [format_time(time.time() - recorder.start_epoch)] if recorder.add_time else []
+        if isinstance(bar := progress_bar_of(self.learn, "pbar"), ConsoleProgressBar):
+            bar.on_iter_end()  # It clears its line for the row, and is drawn again after the next batch.
         self.learn.logger(L([f"step {step}", *row, *elapsed]))
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """A fit that goes on from `ResumeCallback`'s file ends as an unbroken one does."""
 
 import random
+import re
 import signal
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -9,11 +11,14 @@ import numpy as np
 import pytest
 import torch
 from fastai.callback.core import Callback, CancelFitException
-from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau
+from fastai.callback.progress import CSVLogger, ProgressCallback
+from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback
 from fastai.callback.training import GradientAccumulation
+from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader, SkipItemException
-from fastai.learner import Learner, load_learner
+from fastai.data.transforms import ColReader, IndexSplitter
+from fastai.learner import Learner, Metric, load_learner
 from fastai.optimizer import Adam, ranger
 from hardware import use_bitsandbytes, use_devices
 from hypothesis import given
@@ -21,10 +26,11 @@ from hypothesis import strategies as st
 from interrupted import assert_identical, busy_callbacks, interrupt, long_run, outcome, start_again
 from oracle import assert_same, learner, plain_run, weights
 from streams import Rows, stream_loaders
-from texts import FRAME, task_model
+from texts import FRAME, task_model, word_tokenizer
 from zoo import batches, tiny
 
-from blurr_mp.all import CompactAdamW, LMLoss, ResumeCallback
+from blurr_mp.all import CompactAdamW, HFTextBlock, LMLoss, ResumeCallback, ValidateEveryCallback
+from blurr_mp.learner.resuming.digests import digest_of_loader
 from blurr_mp.learner.resuming.positions import Position
 
 
@@ -72,6 +78,27 @@ def test_a_resumed_fit_is_plain_pytorchs():
 def test_a_save_at_the_end_of_an_epoch_is_followed_by_its_validation():
     resumed, _ = assert_resumes_exactly(partial(long_run, every=6), at=8)
     assert len(resumed.seen.inputs) == 6
+
+
+def test_a_later_epoch_with_the_progress_bar(capsys):
+    def make(folder):
+        learn = long_run(folder, cbs=[ValidateEveryCallback(5), SaveModelCallback(), CSVLogger()])
+        learn.logger = print
+        return learn.add_cb(ProgressCallback)
+
+    assert_resumes_exactly(make, at=9)
+    assert re.search(r"[\r\n]step 10 ", capsys.readouterr().out)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+def test_the_replaced_file_leaves_the_disk():
+    class ReadMaps(Callback):
+        def after_train(self):
+            self.text = Path("/proc/self/maps").read_text()
+
+    interrupt(long_run("."), 3, two_cycles)
+    two_cycles(learn := long_run(".", cbs=[ReadMaps()]))
+    assert str(Path("models").resolve()) not in learn.read_maps.text
 
 
 def test_saving_changes_nothing():
@@ -125,6 +152,26 @@ def test_training_metrics_go_on_in_mid_count():
         return learn
 
     assert_resumes_exactly(make, at=9)
+
+
+def test_a_training_metric_that_cannot_be_saved_says_so():
+    class ByWidth(Metric):
+        value = 0.0
+
+        def reset(self):
+            self.counts = Counter()
+
+        def accumulate(self, learn):
+            self.counts[learn.y.shape[1]] += 1
+
+    def make():
+        learn = long_run(".", metrics=[ByWidth()])
+        learn.recorder.train_metrics = True
+        return learn
+
+    interrupt(make(), 3, two_cycles)
+    with pytest.warns(UserWarning, match="by_width cannot be saved in mid-count"):
+        two_cycles(make())
 
 
 class ThawLater(Callback):
@@ -338,6 +385,7 @@ def one_word_changed():
         ({"bs": 4}, 2, "the batch size was 3 and is now 4"),
         ({}, 3, "the number of epochs was 2 and is now 3"),
         ({"cbs": [GradientAccumulation(6)]}, 2, "n_acc was None and is now 6"),
+        ({"dropout": 0.2}, 2, r"the model's resid_pdrop was 0\.1 and is now 0\.2"),
         ({"opt_func": Adam}, 2, "the optimizer was FusedAdamW"),
     ],
 )
@@ -349,6 +397,26 @@ def test_another_fit_is_refused_with_the_difference(changes, epochs, message):
         learn.fit_one_cycle(epochs)
     assert file.read_bytes() == saved
     assert_identical(weights(learn.model.hf_model), before)
+
+
+def test_another_model_of_the_same_shape_is_refused():
+    def make(name):
+        (model := task_model("causal_lm", num_hidden_layers=2)).name_or_path = name
+        return long_run(".", model=model)
+
+    interrupt(make("models/base"), 3, two_cycles)
+    with pytest.raises(ValueError, match="the model was base and is now instruct"):
+        two_cycles(make("models/instruct"))
+
+
+def test_a_data_block_is_compared_row_by_row():
+    def loader(frame):
+        blocks = HFTextBlock(word_tokenizer()), CategoryBlock
+        block = DataBlock(blocks, get_x=ColReader("text"), get_y=ColReader("label"), splitter=IndexSplitter([23]))
+        return block.dataloaders(frame, bs=3).train
+
+    changed = FRAME.assign(label=["neg", "odd", *FRAME.label[2:]])
+    assert digest_of_loader(loader(FRAME)) == digest_of_loader(loader(FRAME)) != digest_of_loader(loader(changed))
 
 
 def test_another_learning_rate_applies_from_there_on():
@@ -399,12 +467,35 @@ def test_a_script_of_several_fits():
         script(long_run("broken", task="classification"))
 
 
-def test_early_stopping_finishes_a_fit_and_another_cancelling_does_not():
-    class OutOfTime(Callback):
-        def before_batch(self):
-            if self.train_iter == 3:
-                raise CancelFitException
+@pytest.mark.filterwarnings("ignore:This fit was not trained again")
+def test_a_later_fits_best_model_is_not_taken_for_an_earlier_ones():
+    """The second fit has replaced the best model's file, and has not yet saved a checkpoint of its own."""
 
+    def script(learn):
+        learn.fit(1)
+        learn.fit(3)
+
+    resumed, unbroken = resumed_and_unbroken(
+        lambda folder: long_run(folder, every=500, cbs=[SaveModelCallback()]), 8, script
+    )
+    assert_identical(outcome(resumed), outcome(unbroken))
+
+
+class OutOfTime(Callback):
+    def before_batch(self):
+        if self.train_iter == 3:
+            raise CancelFitException
+
+
+def test_a_cancelled_fit_does_not_leak_into_another():
+    (learn := long_run(".")).fit(1, cbs=OutOfTime())
+    with pytest.raises(ValueError, match=r"learning rate was 0\.01 and is now 0\.1"):
+        long_run(".").fit(1, 0.1)
+    learn.fit(2)
+    assert len(learn.recorder.losses) == 12 and Path("models/resume_2.pth").exists()
+
+
+def test_early_stopping_finishes_a_fit_and_another_cancelling_does_not():
     def make():
         return long_run(".", cbs=[EarlyStoppingCallback(min_delta=100)])
 

@@ -113,6 +113,16 @@ def test_the_step_that_ruins_the_model_replaces_no_checkpoint(factor):
     assert_identical(outcome(resumed), outcome(unbroken))
 
 
+@pytest.mark.parametrize("step", [3, 6])
+def test_a_fit_that_ends_diverged_keeps_its_last_good_checkpoint(step):
+    """fp16 skips the steps that follow, so the weights stay finite."""
+    stops = pytest.raises(FloatingPointError, match="until the end")
+    with stops if step == 3 else pytest.warns(UserWarning, match="final state was not saved"):
+        long_run(".").to_fp16(init_scale=1.0).fit(1, cbs=Ruin(step, 1e4))
+    run = torch.load("models/resume.pth")["run"]
+    assert not run["is_finished"] and run["n_steps"] < step
+
+
 def test_weights_that_are_nan_replace_no_saved_model():
     learn = long_run(".", every=None)
     saved = learn.save("model").read_bytes()

@@ -15,11 +15,12 @@ from interrupted import busy_callbacks, long_run, outcome
 
 job = json.loads(sys.argv[1])
 rank = int(os.environ["RANK"])
+os.setpgid(0, 0)
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir"}
 
 
 def strike():
-    os.kill(os.getpid(), job["signal"])
+    os.killpg(0, job["signal"])  # As `torchrun` does
 
 
 def count_file_operations(event, arguments, counter=count(1)):  # noqa: B008
@@ -46,6 +47,7 @@ class Strike(Callback):
 
 cbs = [*busy_callbacks(), *([Strike()] if rank == job.get("victim") else [])]
 learn = long_run(".", every=job["every"], cbs=cbs, options=job["options"])
+learn.dls.train.fake_l.num_workers = job.get("workers", 0)
 learn.fit_one_cycle(3)
 found = outcome(learn)
 if rank == 0:

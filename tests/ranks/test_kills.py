@@ -25,6 +25,11 @@ def outcome_of(folder, options):
     return torch.load(Path(folder, "outcome.pt"))
 
 
+def test_sigterm_spares_the_loaders_workers():
+    statuses, logs = run("killed", ONE_PROCESS, every=500, victim=0, signal=signal.SIGTERM, batch=0, workers=1)
+    assert statuses == [143] and "saved step 1" in logs[0], logs
+
+
 @pytest.mark.parametrize(
     ("options", "seed"),
     [

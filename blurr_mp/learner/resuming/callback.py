@@ -19,10 +19,10 @@ class ResumeCallback(Callback):
     """Save the fit every so many optimizer steps and after a SIGTERM, so that the same script can go on from there.
 
     When a fit starts and finds its file, it goes on with the batch that came next, and ends with the weights and the
-    log of an unbroken run. The devices, or the number of processes, may be others. A file from a fit with other data,
-    another batch size or another number of epochs raises a `ValueError` that names the difference. A fit that had
-    finished is not trained again: its weights are loaded, with a warning. The second fit of a script saves to
-    `resume_2`, and so on. The `Learner` needs `ModelParallelCallback` too.
+    log of an unbroken run. The devices, or the number of processes, may be others. A file from a fit with another
+    model, other data, another batch size or another number of epochs raises a `ValueError` that names the difference. A
+    fit that had finished is not trained again: its weights are loaded, with a warning. The second fit of a script saves
+    to `resume_2`, and so on. The `Learner` needs `ModelParallelCallback` too.
     """
 
     def __init__(

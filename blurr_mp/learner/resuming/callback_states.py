@@ -7,22 +7,25 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
-from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallback
+from fastai.callback.progress import CSVLogger, ShowGraphCallback
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import SaveModelCallback, TrackerCallback
 from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
 
+from ...data.report import warn
 from ..checkpoints import checkpoint_path
 from .plain_values import as_plain, keeps_own_state, own_state
+from ..steps import progress_bar_of
 
 # %% auto #0
 __all__ = []
@@ -40,13 +43,39 @@ def _plain_attributes(owner: object, names: Iterable[str]) -> State:
     return found
 
 
+def _comes_back_as_it_is(value: Any) -> bool:
+    if type(value) is dict:
+        return _comes_back_as_it_is(list(value.items()))
+    if type(value) in (list, tuple):
+        return all(map(_comes_back_as_it_is, value))
+    return value is None or isinstance(value, Real | str | torch.Tensor)
+
+
+def _save_metric(metric: Any) -> Any:
+    """A metric's sums in the middle of an epoch's training, or None if they cannot be saved."""
+    if keeps_own_state(metric):
+        return own_state(metric)
+    sums = {name: value for name, value in vars(metric).items() if not callable(value)}
+    sums = {name: value for name, value in sums.items() if isinstance(value, Collection | Real)}
+    return as_plain(sums) if _comes_back_as_it_is(sums) else None
+
+
+def _load_metric(metric: Any, state: Any) -> None:
+    if state is None:
+        warn(f"The metric {metric.name} cannot be saved in mid-count. For this epoch's training it starts afresh.")
+    elif keeps_own_state(metric):
+        metric.load_state_dict(state)
+    else:
+        vars(metric).update(state)
+
+
 def _save_recorder(cb: Recorder) -> State:
     counting = cb.learn.metrics if cb.train_metrics else []
     return _plain_attributes(cb, ["lrs", "iters"]) | {
         "values": [[_as_number(value) for value in row] for row in cb.values],
         "losses": torch.tensor([float(loss) for loss in cb.losses]),
         "smooth_loss": _plain_attributes(cb.smooth_loss, ["count", "val"]),
-        "metrics": {metric.name: _plain_attributes(metric, vars(metric)) for metric in counting},
+        "metrics": {metric.name: _save_metric(metric) for metric in counting},
         "seconds": time.time() - vars(cb).get("start_epoch", time.time()),
     }
 
@@ -64,7 +93,10 @@ def _load_recorder(cb: Recorder, state: State) -> None:
     vars(cb).update(values=[L(row) for row in state["values"]], start_epoch=time.time() - state["seconds"])
     vars(cb.smooth_loss).update(state["smooth_loss"])
     for metric in cb.learn.metrics:
-        vars(metric).update(state["metrics"].get(metric.name, {}))
+        if metric.name in state["metrics"]:
+            _load_metric(metric, state["metrics"][metric.name])
+    if (bar := progress_bar_of(cb.learn, "pbar")) is not None:
+        bar.start_t = cb.start_epoch  # It estimates the time left from the time that the epoch has taken.
     if cb.losses:
         cb.learn.smooth_loss = cb.losses[-1]
     if cb.values:
@@ -105,16 +137,6 @@ def _load_path(cb: SaveModelCallback, state: State) -> None:
     if state["path"] is not None:
         cb.last_saved_path = checkpoint_path(cb.learn, cb.fname).with_name(state["path"])
 
-
-def _save_bar(cb: ProgressCallback) -> State:
-    return {"seconds": time.time() - cb.pbar.start_t if "pbar" in vars(cb) else 0.0}
-
-
-def _load_bar(cb: ProgressCallback, state: State) -> None:
-    """The bar estimates the time left from the time that all of the epoch's batches have taken."""
-    if "pbar" in vars(cb):
-        cb.pbar.start_t -= state["seconds"]
-
 # %% ../../../nbs/learner/resuming/callback_states.ipynb #c6ad013c
 class _Keeper(NamedTuple):
     save: Callable[[Any], Any]
@@ -129,7 +151,6 @@ _KEEPERS: dict[type, _Keeper] = {
     Recorder: _Keeper(_save_recorder, _load_recorder),
     MixedPrecision: _Keeper(_save_scaler, _load_scaler),
     CSVLogger: _Keeper(_save_log, _load_log),
-    ProgressCallback: _Keeper(_save_bar, _load_bar),
     ParamScheduler: _keeping("hps"),
     TrackerCallback: _keeping("best", "new_best", "wait"),
     SaveModelCallback: _Keeper(_save_path, _load_path),

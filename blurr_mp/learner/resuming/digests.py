@@ -18,6 +18,7 @@ from fastai.data.load import SkipItemException
 from fastcore.foundation import L
 from torch import Tensor
 
+from ...data.batches import HFTextDL
 from ...data.rows import TextRows
 from ..random_state import keeping_generators
 
@@ -96,6 +97,8 @@ def digest_of_loader(dl: Any) -> str | None:
         return None
     if isinstance(dl.dataset, TextRows):
         return digest_of(list(_digests_of_tokens(dl.dataset)))
+    if isinstance(dl, HFTextDL):  # It is a `DataBlock`'s, which has read all its rows once already.
+        return digest_of([digest_of(dl.dataset[index]) for index in range(len(dl.dataset))])
     if isinstance(dl.dataset, torch.utils.data.TensorDataset):
         return digest_of(dl.dataset.tensors)
     return digest_of(dl.dataset if isinstance(dl.dataset, list) else [len(dl.dataset), _sampled_rows(dl.dataset)])

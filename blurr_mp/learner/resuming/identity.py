@@ -5,7 +5,9 @@
 # %% ../../../nbs/learner/resuming/identity.ipynb #ee79b2cb
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,8 @@ __all__ = []
 # %% ../../../nbs/learner/resuming/identity.ipynb #4cf2e0d6
 _NAMES = {
     "model": "the model's class",
+    "model_name": "the model",
+    "config": "the model's",
     "trainable": "the set of weights that train",
     "data": "the training data",
     "batch_size": "the batch size",
@@ -35,6 +39,8 @@ _NAMES = {
     "start_epoch": "start_epoch",
     "optimizer": "the optimizer",
     "loss": "the loss function",
+    "model_path": "the model's location",
+    "loss_settings": "the loss function's",
     "peak_lr": "the highest learning rate",
     "schedule": "the schedule",
     "wd": "the weight decay",
@@ -44,10 +50,17 @@ _NAMES = {
 _DIGESTS = ("trainable", "data", "schedule", "validation")  # Their values would tell a reader nothing.
 
 
+def _numbers_in(settings: Mapping[str, Any], but_for: Collection[str]) -> dict[str, Any]:
+    public = {name: value for name, value in settings.items() if not name.startswith("_") and name not in but_for}
+    return {name: value for name, value in public.items() if isinstance(value, Real)}
+
+
 def _work(learn: Learner, engine: Engine) -> dict[str, Any]:
     dl, model = learn.dls.train, engine.whole_model()
     return {
         "model": type(model).__name__,
+        "model_name": Path(model.name_or_path).name,  # Another machine may keep it in another place.
+        "config": _numbers_in(model.config.to_dict(), but_for=["use_cache"]),
         "trainable": digest_of([(name, p.shape) for name, p in model.named_parameters() if p.requires_grad]),
         "data": digest_of_loader(dl),
         "batch_size": getattr(dl, "bs", None) or getattr(dl, "batch_size", None),
@@ -60,13 +73,15 @@ def _work(learn: Learner, engine: Engine) -> dict[str, Any]:
     }
 
 
-def _tuning(learn: Learner) -> dict[str, Any]:
+def _tuning(learn: Learner, engine: Engine) -> dict[str, Any]:
     schedules = {name: f for cb in learn.cbs if isinstance(cb, ParamScheduler) for name, f in cb.scheds.items()}
     curves = {name: np.ravel([f(percent / 100) for percent in range(100)]) for name, f in schedules.items()}
     rates = curves.get("lr", np.array([float(hypers["lr"]) for hypers in learn.opt.hypers]))
     shapes = curves | {"lr": rates / (rates.max() or 1)}
     autocast = precision_of(learn).autocast
     return {
+        "model_path": str(engine.core.name_or_path),
+        "loss_settings": _numbers_in(getattr(learn.loss_func, "__dict__", {}), but_for=["training"]),
         "peak_lr": f"{rates.max():.4g}",
         # The last digits may differ between machines.
         "schedule": digest_of({name: [f"{value:.4g}" for value in shapes[name]] for name in sorted(shapes)}),
@@ -78,13 +93,19 @@ def _tuning(learn: Learner) -> dict[str, Any]:
 
 def identity_of(learn: Learner, engine: Engine) -> dict[str, dict[str, Any]]:
     """The `work` and the `tuning` of the fit that is starting."""
-    return {"work": as_plain(_work(learn, engine)), "tuning": as_plain(_tuning(learn))}
+    return {"work": as_plain(_work(learn, engine)), "tuning": as_plain(_tuning(learn, engine))}
 
 
 def differences(saved: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]:
-    """A clause for each setting that has changed."""
-    return [
-        f"{name} is different" if key in _DIGESTS else f"{name} was {saved[key]} and is now {found[key]}"
-        for key, name in _NAMES.items()
-        if key in saved and saved[key] != found[key]
-    ]
+    """A clause for each setting that has changed. One that only a newer release or library has is not compared."""
+    clauses = []
+    for key, name in _NAMES.items():
+        if key not in saved or saved[key] == found[key]:
+            continue
+        then, now = saved[key], found[key]
+        if isinstance(then, dict):
+            changed = [part for part in then if then[part] != now.get(part, then[part])]
+            clauses += [f"{name} {part} was {then[part]} and is now {now[part]}" for part in changed]
+        else:
+            clauses.append(f"{name} is different" if key in _DIGESTS else f"{name} was {then} and is now {now}")
+    return clauses

@@ -12,6 +12,7 @@ from typing import Any
 
 from ...data.report import warn
 from .identity import differences
+from .plain_values import as_plain
 
 # %% auto #0
 __all__ = []
@@ -49,20 +50,30 @@ def read_record(path: Path, content: Mapping[str, Any]) -> Record:
         raise ValueError(f"{path} was not written by ResumeCallback, which would replace it. {_TO_START_AGAIN}")
     if content["run"]["format"] > RUN_FORMAT:
         raise ValueError(f"{path} has format {content['run']['format']}, from a newer blurr_mp. Upgrade to resume it.")
-    return Record(**content["run"])
+    return Record(**as_plain(content["run"]))  # A copy, since a mapped tensor would keep the replaced file on the disk
 
 
-def check_same_fit(path: Path, record: Record, identity: Mapping[str, Any], follows: str | None) -> None:
+def check_same_fit(
+    path: Path,
+    record: Record,
+    identity: Mapping[str, Any],
+    follows: str | None,
+    *,
+    may_retune: bool,  # Whether the fit may go on with other tuning
+    later_file: Path | None,  # That of the script's next fit, if there is one
+) -> None:
     """Refuse a file from another fit, and warn if only the tuning has changed."""
     faults = differences(record.identity["work"], identity["work"])
     changes = differences(record.identity["tuning"], identity["tuning"])
-    if record.is_finished:  # There is nothing left to which other tuning could apply.
+    if not may_retune:
         faults += changes
-    if record.follows != follows:
+    if follows is not None and record.follows != follows:
         faults.append("the fit before this one has been trained again since")
     if faults:
         state = "a finished fit" if record.is_finished else f"step {record.n_steps:,} of a fit"
         hint = " If the rows are split at random, give the split a seed." if "data" in " ".join(faults) else ""
+        if later_file is not None:
+            hint += f" A later fit was saved as {later_file}: give fname={later_file.stem!r} to go on with that one."
         raise ValueError(
             f"{path} is from {state} that is not this one: {'; '.join(faults)}. Nothing was loaded. To go on with that "
             f"fit, run it as it was.{hint} {_TO_START_AGAIN}"

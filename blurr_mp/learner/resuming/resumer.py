@@ -8,16 +8,15 @@ from __future__ import annotations
 import secrets
 import threading
 import warnings
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from fastai.callback.core import CancelFitException
-from fastai.callback.tracker import EarlyStoppingCallback
+from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.learner import Learner
 
-from ...data.report import report
+from ...data.report import report, warn
 from ...engines.interface import Engine
 from ...errors import LossDiverged
 from ..checkpoint_format import read_checkpoint
@@ -31,6 +30,7 @@ from blurr_mp.learner.checkpoints import (
     trained_bytes,
 )
 from ..divergence import DivergenceWatch
+from ..events import fire
 from ..failures import uninterrupted
 from ..fastai_internals import run_epochs
 from ..files import check_can_save
@@ -43,25 +43,32 @@ from .identity import identity_of
 from .plain_values import as_plain
 from .positions import Position
 from .record import Record, check_same_fit, read_record
+from .sequence import FITS
 from .termination import Terminated
-from ..steps import Steps
+from ..steps import Steps, progress_bar_of
 from ..throughput import Meter
 from ...tasks.drawn_splits import drawn_seed, redraw
 
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/learner/resuming/resumer.ipynb #5dbff42a
+# %% ../../../nbs/learner/resuming/resumer.ipynb #17ba4964
 _COUNTERS = ("epoch", "iter", "n_iter", "train_iter", "pct_train")
-FINISHED_FITS: dict[Path, list[str]] = defaultdict(list)  # For each first file, the `run_id`s of this process's fits
-
-
-def _file_of_fit(first: Path, n_finished: int) -> Path:
-    return first.with_stem(f"{first.stem}_{n_finished + 1}") if n_finished else first
 
 
 def _has_stopped_early(learn: Learner) -> bool:
     return any(isinstance(cb, EarlyStoppingCallback) and cb.wait >= max(cb.patience, 1) for cb in learn.cbs)
+
+
+def _savers(learn: Learner, *, at_end: bool) -> list[SaveModelCallback]:
+    """Those that save when the fit ends, or those that then load the best model."""
+    savers = (cb for cb in learn.cbs if isinstance(cb, SaveModelCallback) and not cb.every_epoch)
+    return [cb for cb in savers if cb.at_end == at_end]
+
+
+def _keep_from_after_fit(cbs: list[SaveModelCallback]) -> None:
+    for cb in cbs:
+        cb.run = False  # fastai sets it back at that event.
 
 # %% ../../../nbs/learner/resuming/resumer.ipynb #ef5d9094
 class Resumer:
@@ -82,11 +89,13 @@ class Resumer:
         self.processes = self.engine.processes
         self.meter: Meter = getattr(self.learn, DRIVER).meter
         first = self.processes.agree(checkpoint_path(self.learn, cb.fname))
-        self.finished_before = FINISHED_FITS[first.resolve()]
-        self.files = RunFiles(self.processes.agree(_file_of_fit(first, len(self.finished_before))), self.processes)
-        self.follows = self.processes.agree(self.finished_before[-1] if self.finished_before else None)
-        self.run_id = self.processes.agree(secrets.token_hex(8))
-        self.identity: dict[str, dict[str, Any]] = {}
+        self.identity = self.processes.agree(identity_of(self.learn, self.engine))
+        self.fits = FITS[first.resolve()]
+        self.fits.begin(self.learn, self.identity)
+        self.files = RunFiles(self.processes.agree(self.fits.file(first)), self.processes)
+        later = self.fits.file(first, ahead=1)
+        self.later_file = self.processes.agree(later if later.exists() else None)
+        self.follows, self.run_id = self.processes.agree((self.fits.latest_id, secrets.token_hex(8)))
         self.position = Position(self.learn.dls.train, self.engine.devices)
         self.pending: tuple[Record, dict[str, Any]] | None = None  # The file's record and content, until it is loaded
         self.is_unconfirmed = False  # Whether no batch since the latest save has shown that the weights are good
@@ -102,19 +111,31 @@ class Resumer:
             return
         self._check_room()
         try:
-            self._train_from(0 if record is None else record.loop["epoch"])
+            self._train_from(record)
         except LossDiverged as error:
             self.files.roll_back()
             if self.processes.agree(self.files.path.exists()):
                 raise LossDiverged(f"{error} The last good checkpoint is {self.files.path}.") from None
             raise
 
-    def _train_from(self, epoch: int) -> None:
+    def _train_from(self, record: Record | None) -> None:
+        epoch = 0 if record is None else record.loop["epoch"]
+        if record is not None:
+            report(
+                f"Resuming from {self.files.path} after step {record.n_steps:,}: {record.position['batches']:,} of "
+                f"{record.loop['n_iter']:,} batches are done in epoch {epoch + 1} of {self.learn.n_epoch}."
+            )
+        if epoch and (bar := progress_bar_of(self.learn, "mbar")) is not None:
+            bar.update(0)  # That starts its clock.
         try:
             run_epochs(self.learn, epoch)
-        except CancelFitException as cancel:
-            if not isinstance(cancel, Terminated) and _has_stopped_early(self.learn):
+        except Terminated:
+            raise
+        except CancelFitException:
+            if _has_stopped_early(self.learn):
                 self._finish()
+            else:
+                self.fits.cancel(self.run_id, self.learn, self.identity)
             raise
         self._finish()
 
@@ -126,10 +147,6 @@ class Resumer:
             saved = self.pending[0].position
             with self.meter.paused():
                 self._load()
-            report(
-                f"Resuming from {self.files.path} after step {self.steps.count:,}: {saved['batches']:,} of "
-                f"{learn.n_iter:,} batches are done in epoch {learn.epoch + 1} of {learn.n_epoch}."
-            )
         self.position = Position(learn.dl, self.engine.devices, saved)
         for index, batch in self.position:
             learn.one_batch(index, batch)
@@ -150,17 +167,26 @@ class Resumer:
         learn, path = self.learn, self.files.path
         self.files.check_shared()
         if self.processes.agree(path.exists()):
-            content = read_checkpoint(path)
-            self.pending = read_record(path, content), content
-            seed = self.pending[0].seed
-            if seed is not None and drawn_seed(learn.dls) not in (None, seed):  # The script gives its loaders no seed.
-                redraw(learn.dls, seed)
-        self.identity = self.processes.agree(identity_of(learn, self.engine))
-        if self.pending is not None:
-            record, _ = self.pending
-            check_same_fit(path, record, self.identity, self.follows)
+            content = self._read()
+            record = read_record(path, content)
+            if record.seed is not None and drawn_seed(learn.dls) not in (None, record.seed):
+                redraw(learn.dls, record.seed)  # The script gives its loaders no seed.
+                self.identity = self.processes.agree(identity_of(learn, self.engine))
+            # Other tuning cannot apply to a finished fit. After a cancelled one, it is a script that tries several.
+            may_retune = not record.is_finished and self.fits.cancelled is None
+            check_same_fit(path, record, self.identity, self.follows, may_retune=may_retune, later_file=self.later_file)
+            self.pending = record, content
             self.run_id, self.is_unconfirmed = record.run_id, True
         self.files.tidy()
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            return read_checkpoint(self.files.path)
+        except ValueError as error:
+            earlier = f" The checkpoint before it is {self.files.previous}." if self.files.previous.exists() else ""
+            raise ValueError(
+                f"{error} Replace the file with a good one, or delete it to start again.{earlier}"
+            ) from error
 
     def _load(self) -> None:
         assert self.pending is not None
@@ -195,7 +221,10 @@ class Resumer:
         self.learn.epoch = record.loop["epoch"]
         self._load()
         Position(self.learn.dls.train, self.engine.devices, record.position).pass_the_end()
-        self.finished_before.append(self.run_id)
+        self.fits.end(self.run_id)
+        _keep_from_after_fit(_savers(self.learn, at_end=False))
+        if self.later_file is not None:  # Their files may be the later fit's by now.
+            _keep_from_after_fit(_savers(self.learn, at_end=True))
         if self.processes.is_main:
             message = (
                 f"This fit was not trained again: {self.files.path} shows that it had finished, after "
@@ -235,9 +264,18 @@ class Resumer:
             raise ValueError(f"The fit could not go on from {self.files.path}: a callback cancelled all its training.")
         if not self.steps.count:  # Nothing was trained, so there is nothing to keep.
             return
+        if self.divergence.ends_in_doubt():
+            self.files.roll_back()
+            warn(f"The fit's last loss is not finite, so its final state was not saved to {self.files.path}.")
+            self.fits.cancel(self.run_id, self.learn, self.identity)
+            return
+        loaders = _savers(self.learn, at_end=False)
+        others = [cb for cb in self.learn.cbs if cb not in loaders]
+        fire(self.learn, "after_fit", is_main=self.processes.is_main, but_for=others)
+        _keep_from_after_fit(loaders)
         self._save(is_finished=True)
         self.files.confirm()
-        self.finished_before.append(self.run_id)
+        self.fits.end(self.run_id)
         if self.processes.any(self.sigterm.is_set()):
             report("Got SIGTERM, and saved the finished fit. Run the script again to go on from there.")
             raise Terminated

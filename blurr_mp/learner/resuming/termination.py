@@ -5,10 +5,12 @@
 # %% ../../../nbs/learner/resuming/termination.ipynb #647e30cf
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from fastai.callback.core import CancelFitException
 
@@ -20,6 +22,21 @@ class Terminated(CancelFitException):
     """The fit has been saved, and the process is to end. To the code that guards a step, it is no failure."""
 
 
+_DEFERRING = threading.Event()
+
+
+@cache
+def _shelter_forked_processes() -> None:
+    """A handler for forks cannot be removed again, so there is one, which acts only while SIGTERM is deferred."""
+
+    def leave_the_group() -> None:
+        if _DEFERRING.is_set():
+            os.setpgid(0, 0)
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=leave_the_group)
+
+
 @contextmanager
 def deferring_sigterm() -> Iterator[threading.Event]:
     """Gives an event that SIGTERM sets. The process ends when the block does, if it was set or `Terminated` raised."""
@@ -27,6 +44,8 @@ def deferring_sigterm() -> Iterator[threading.Event]:
     may_handle = threading.current_thread() is threading.main_thread() and earlier not in (None, signal.SIG_IGN)
     if may_handle:
         signal.signal(signal.SIGTERM, lambda *_: received.set())
+        _shelter_forked_processes()
+        _DEFERRING.set()
     try:
         yield received
     except Terminated:
@@ -36,6 +55,7 @@ def deferring_sigterm() -> Iterator[threading.Event]:
             raise
     finally:
         if may_handle:
+            _DEFERRING.clear()
             signal.signal(signal.SIGTERM, earlier)
     if received.is_set():
         if callable(earlier):
