@@ -6,6 +6,7 @@ import random
 import pytest
 from hardware import use_devices, vgpu
 from oracle import assert_trains_like_plain, learner
+from releases import needs
 from zoo import FAMILIES, batch, tiny
 
 from blurr_mp.step.batches import make_batch
@@ -19,6 +20,8 @@ BUDGETS = {family: (family, {}, 0) for family in FAMILIES} | {
     "grouped experts": ("mixtral", {"experts_implementation": "grouped_mm"}, BLOCKS * 6),  # In fp32, each product does.
     "dynamic rotary": ("llama", DYNAMIC, 2),  # transformers compares the largest position with two limits.
 }
+# In older releases, these families' own code waits for the device.
+IMPROVED = dict.fromkeys(["bloom", "falcon", "gptj"], needs(transformers="5.27.1"))
 
 
 def waits_in_a_step(model, lengths):
@@ -31,7 +34,7 @@ def waits_in_a_step(model, lengths):
 
 
 @pytest.mark.virtual
-@pytest.mark.parametrize("case", BUDGETS)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=IMPROVED.get(case, ())) for case in BUDGETS])
 def test_each_family_keeps_to_its_budget_of_waits(case):
     family, changes, in_a_micro_batch = BUDGETS[case]
     waits, plan = waits_in_a_step(tiny(family, **changes), range(3, 11))
