@@ -1,5 +1,6 @@
 """The devices under test."""
 
+import inspect
 import os
 import sys
 
@@ -29,6 +30,10 @@ def use_bitsandbytes():
     """
     load_bitsandbytes()
     sys.modules["bitsandbytes.nn.modules"].has_avx512bf16 = lambda: True
+    # It compiles these for each shape, which takes seconds, and logs a warning once there have been many.
+    plain_ops = sys.modules["bitsandbytes.backends.default.ops"]
+    for name in ("_dequantize_4bit_compute", "_dequantize_blockwise_compute"):
+        setattr(plain_ops, name, inspect.unwrap(getattr(plain_ops, name)))
 
 
 def never_rearranged(model):

@@ -16,7 +16,7 @@ import torch
 import transformers as hf
 from fastai.learner import Learner
 from folders import save_tiny
-from hardware import use_devices, vgpu
+from hardware import use_bitsandbytes, use_devices, vgpu
 from oracle import assert_same
 from safetensors.torch import load_file
 
@@ -160,6 +160,7 @@ def test_lora_over_a_bf16_base_is_what_the_planner_assumes(run, models):
 def test_qlora_is_trained_saved_repeated_and_merged(run, models):
     pytest.importorskip("peft")
     pytest.importorskip("bitsandbytes")
+    use_bitsandbytes()
     ROWS[::3][["text"]].to_csv("few.csv", index=False)
     status, out, err = run("train --model {gpt2} --data few.csv --quantize nf4 --lr 1e-2 --out adapter")
     assert (status, err) == (0, "") and "rank 16" in out and "over a quantized base" in out
