@@ -11,6 +11,7 @@ import torch
 from fastai.learner import load_learner
 from formats import jobs
 from formats.names import pickled_names
+from releases import opens_released_exports
 
 FOLDER = Path(__file__).with_name("formats")
 FIRST_WRITTEN_BY = {"learner_1.pkl": "0.1.0"} | {file.name: "0.2.0" for file in FOLDER.glob("learner_3*.pkl")}
@@ -53,6 +54,7 @@ def test_every_name_in_a_kept_export_is_listed(file):
     assert names <= set(listed(release))
 
 
+@opens_released_exports
 def test_the_opcodes_give_the_names_that_unpickling_asks_for():
     asked = set()
 
@@ -66,6 +68,7 @@ def test_the_opcodes_give_the_names_that_unpickling_asks_for():
     assert pickled_names(file) == {name for name in asked if name.startswith("blurr_mp")}
 
 
+@opens_released_exports
 def test_every_dispatched_name_reaches_its_method():
     """Only a loaded `Learner`'s first call goes by the release's name, as it installs today's. So put them back."""
     export = FOLDER / "0.1.0" / "t5.pkl"

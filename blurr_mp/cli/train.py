@@ -32,6 +32,7 @@ from ..learner.divergence import has_finite_weights
 from ..learner.files import replacing
 from ..learner.precision import DRIVER
 from ..learner.pretrained import rehearse_saving
+from ..model.accelerator import free_and_total_memory, max_memory_allocated, reset_peak_memory_stats
 from ..model.byte_units import format_bytes
 from ..planning.report import spans
 
@@ -48,8 +49,8 @@ def _held_out_loss(learn: Learner) -> float | None:
 # %% ../../nbs/cli/train.ipynb #aba20dee
 def _peak_memory(device: torch.device) -> str:
     if device.type != "cpu":
-        peak = torch.accelerator.max_memory_allocated(device)
-        _, capacity = torch.accelerator.get_memory_info(device)
+        peak = max_memory_allocated(device)
+        _, capacity = free_and_total_memory(device)
         return f"{format_bytes(peak)} of {format_bytes(capacity)}"
     if sys.platform == "win32":
         return "not measured"
@@ -123,7 +124,7 @@ def train(args: Namespace) -> None:
             if not args.resume:  # There can be one only with --overwrite.
                 _remove_checkpoint(learn, args.out)
         for device in learn.model.device_map.keys() - {"cpu"}:
-            torch.accelerator.reset_peak_memory_stats(device)
+            reset_peak_memory_stats(device)
         before = _held_out_loss(learn)
         try:
             fit_with_progress(learn, args.epochs)

@@ -25,6 +25,7 @@ from .packing import packed_padding
 from .rows import TextRows
 from .show import TextBatch
 from .tokens import Encoder, pad_rows
+from ..model.accelerator import built_accelerator
 from ..model.devices import CPU
 from ..model.hf_internals import IGNORED
 
@@ -91,7 +92,7 @@ def _where_there_are_targets(predictions: Any, targets: Any, shift: bool = False
 # %% ../../nbs/data/batches.ipynb #2eec730f
 def batch_device() -> torch.device:
     """The device that fastai would choose, or this rank's, found without starting the accelerator's runtime."""
-    accelerator = torch.accelerator.current_accelerator()
+    accelerator = built_accelerator()
     is_known_to_fastai = accelerator is not None and hasattr(torch.backends, accelerator.type)  # CUDA and MPS
     if accelerator is None or not is_known_to_fastai or defaults.use_cuda is False:
         return CPU

@@ -105,5 +105,6 @@ class Volumes:
         found = {key: torch.empty(entry.size, dtype=entry.properties.dtype)}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")  # It remarks on being used in one process.
-            dcp.load(found, storage_reader=reader, no_dist=True)
+            alone = {"no_dist": True} if torch.distributed.is_initialized() else {}  # PyTorch 2.6 lacks the argument.
+            dcp.load(found, storage_reader=reader, **alone)
         return found[key]

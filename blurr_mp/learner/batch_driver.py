@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fastai.callback.core import Callback
 from fastai.learner import Learner
 from torch import Tensor
 

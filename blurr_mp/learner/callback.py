@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.basics import patch
@@ -29,6 +30,7 @@ from .wrapper import ModelParallelWrapper
 from ..model.devices import CPU, DeviceLike, parse_device
 from ..model.hf_internals import core_of
 from ..model.maps import DeviceMap, read_map
+from ..model.needs import COMPILING, FIRST_EXPORTS, need_of_export
 from ..model.placing import forget_placement
 from ..model.structure import read_structure
 from ..planning.choices import Choices
@@ -84,6 +86,8 @@ class ModelParallelCallback(Callback):
 
     def _join(self, learn: Learner) -> None:
         check_layout(self._options.layout)
+        if self._options.compile:
+            COMPILING.check()
         if launched_ranks() == 1:
             self._options.warn_of_rank_options("Start the script with torchrun to use it.")
         model = learn.model
@@ -123,6 +127,7 @@ class ModelParallelCallback(Callback):
     def __getstate__(self) -> dict[str, Any]:
         return {
             "format": EXPORT_FORMAT,
+            "transformers": transformers.__version__,
             "learn": self.learn,
             "options": self._options.portable(),
             "marker": torch.zeros(1),
@@ -132,6 +137,7 @@ class ModelParallelCallback(Callback):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > EXPORT_FORMAT:
             raise ValueError(f"This Learner has format {state['format']}, from a newer blurr_mp. Upgrade to load it.")
+        need_of_export(state.get("transformers", FIRST_EXPORTS)).check()
         ModelParallelCallback.__init__(self, **state["options"])
         self._marker = state["marker"]
         self._changed = state.get("changed", [])

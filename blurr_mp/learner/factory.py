@@ -24,6 +24,7 @@ from .callback import ModelParallelCallback
 from .optimizer import FusedAdamW
 from .special_tokens import own_pad_id
 from .splitter import hf_splitter
+from ..model.accelerator import working_accelerator
 from ..model.bnb_internals import kept_in_fp32, note_layers, source_of
 from ..model.devices import CPU
 from ..model.hf_internals import base_renaming, forget_renaming
@@ -126,7 +127,7 @@ def _load_quantized(name: str | Path, model_cls: Any, options: dict[str, Any], d
 
 def _quantize_to_host(model: Any, dtype: torch.dtype | None) -> None:
     """Each pending weight visits the accelerator, which quantizes it far faster than the host would."""
-    device = torch.accelerator.current_accelerator(check_available=True) or CPU
+    device = working_accelerator() or CPU
     for param in model.parameters():
         if source_of(param) is not None:
             move_weight(param, device)

@@ -11,6 +11,7 @@ from fastai.learner import load_learner
 from formats import interrupted_runs, jobs, singles
 from hardware import use_devices
 from oracle import assert_same, devices_of
+from releases import opens_released_exports
 from safetensors.torch import load_file
 from texts import TEXTS, text_learner
 from zoo import tiny
@@ -71,6 +72,7 @@ def test_the_first_release_has_every_kind_of_file():
 
 
 @exports()
+@opens_released_exports
 def test_an_export_opens_whole(export):
     learn, expected = load_learner(export, cpu=False), recorded(export)
     assert jobs.settings(learn) == expected["settings"]
@@ -79,6 +81,7 @@ def test_an_export_opens_whole(export):
 
 
 @exports()
+@opens_released_exports
 def test_an_export_gives_the_same_answers(export):
     learn = load_learner(export)
     assert_close(jobs.answers(learn), recorded(export)["answers"])
@@ -88,6 +91,7 @@ def test_an_export_gives_the_same_answers(export):
 @pytest.mark.thinned
 @exports()
 @pytest.mark.parametrize("used", [False, True], ids=["unused", "used"])
+@opens_released_exports
 def test_an_export_is_exported_again(export, used):
     learn = load_learner(export)
     if used:
@@ -99,6 +103,7 @@ def test_an_export_is_exported_again(export, used):
 
 
 @exports()
+@opens_released_exports
 def test_an_export_trains_on(export):
     learn = jobs.train_on(export.stem, export)
     assert_updated_as_recorded(learn, export, "trained on")
@@ -112,6 +117,7 @@ def test_a_checkpoint_resumes(export):
 
 
 @exports()
+@opens_released_exports
 def test_an_export_takes_its_checkpoint_and_resumes(export):
     learn = load_learner(export, cpu=False)
     learn.dls = jobs.build(export.stem, seed=1).dls
@@ -120,6 +126,7 @@ def test_an_export_takes_its_checkpoint_and_resumes(export):
 
 
 @exports("options")
+@opens_released_exports
 def test_an_export_keeps_the_callbacks_options(export):
     plan = jobs.train_on(export.stem, export).model_parallel.plan
     assert plan.checkpointed_blocks == [0, 1]
@@ -128,6 +135,7 @@ def test_an_export_keeps_the_callbacks_options(export):
 
 
 @exports("lora", "t5", "compat_classifier")
+@opens_released_exports
 def test_an_export_is_split_over_this_machines_devices(export, monkeypatch):
     devices = use_devices(2)
     monkeypatch.setattr("fastai.learner.default_device", lambda: torch.device(devices[0]))
@@ -137,6 +145,7 @@ def test_an_export_is_split_over_this_machines_devices(export, monkeypatch):
 
 
 @exports("lora", "t5", "compat_classifier")
+@opens_released_exports
 def test_the_model_of_an_export_runs_before_its_learner_is_used(export):
     """Its hooks and its placement are then still the release's."""
     model, answers = load_learner(export).model, recorded(export)["answers"]
@@ -178,11 +187,14 @@ def test_checkpoint_format_1_with_a_score_and_without_checksums():
 
 
 @pytest.mark.parametrize("version", [1, 3])
+@opens_released_exports
 def test_export_format(version):
     assert_predicts(load_learner(FOLDER / f"learner_{version}.pkl"), "saved")
 
 
-@pytest.mark.parametrize("name", singles.LEARNERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[opens_released_exports] if ".pkl" in name else []) for name in singles.LEARNERS]
+)
 def test_a_file_of_one_feature(name):
     if singles.LEARNERS[name] is singles.qlora:
         pytest.importorskip("bitsandbytes")

@@ -28,6 +28,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .meetings import meet
 from .network import choose_gloo_interface
 from ...model.devices import CPU, visible_devices
+from ...model.needs import RANKS
 
 # %% auto #0
 __all__ = []
@@ -252,4 +253,5 @@ class World:
 @cache
 def join_world(timeout: float) -> World:
     """This process's `World` for `timeout`. The first call waits for the other ranks."""
+    RANKS.check()
     return World(timeout)
