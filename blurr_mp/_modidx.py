@@ -2277,6 +2277,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'blurr_mp/learner/divergence.py'),
                                              'blurr_mp.learner.divergence.DivergenceWatch._error': ( 'learner/divergence.html#divergencewatch._error',
                                                                                                      'blurr_mp/learner/divergence.py'),
+                                             'blurr_mp.learner.divergence.DivergenceWatch._is_finite': ( 'learner/divergence.html#divergencewatch._is_finite',
+                                                                                                         'blurr_mp/learner/divergence.py'),
                                              'blurr_mp.learner.divergence.DivergenceWatch._likely_cause': ( 'learner/divergence.html#divergencewatch._likely_cause',
                                                                                                             'blurr_mp/learner/divergence.py'),
                                              'blurr_mp.learner.divergence.DivergenceWatch.check_weights': ( 'learner/divergence.html#divergencewatch.check_weights',

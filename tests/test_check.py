@@ -61,7 +61,7 @@ def hide_accelerators(monkeypatch, count=0, error="Found no driver on your syste
 def test_sound_devices_pass_and_the_planner_takes_their_speeds(check):
     status, out, err = check("--save-speeds", "new/speeds.json")
     assert (status, err) == (0, "") and len(lines(out, "ok")) == 7, out
-    assert "all 6 links" in out and 95 <= int(re.search(r"(\d+)% of its plan", out)[1]) <= 105, out
+    assert "all 6 links" in out and 95 <= int(re.search(r"(\d+)% of the memory that was planned", out)[1]) <= 105, out
     assert f"torch {torch.__version__}" in out
     saved = json.loads(Path("new/speeds.json").read_text())["speeds"]
     plan = plan_training(tiny("llama"), "2x1GiB", batch_size=2, seq_len=4, speeds="new/speeds.json")

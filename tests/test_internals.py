@@ -95,12 +95,19 @@ def keeps_checkpoint_function():
     return len(calls) == 1
 
 
+def fastai_source(name):
+    """Importing the module would import a library that is optional."""
+    return Path(inspect.getfile(Learner)).parent.joinpath(name).read_text()
+
+
 PROBES = {
     "_gradient_checkpointing_func": keeps_checkpoint_function,
     "_weight_conversions": remembers_renamings,
     "_ex_iterable": lambda: hasattr(
         Dataset.from_dict({"a": [1]}).to_iterable_dataset().map(dict)._ex_iterable, "ex_iterable"
     ),
+    "_wandb_step": lambda: "self._wandb_step += 1" in fastai_source("callback/wandb.py"),
+    "_wandb_epoch": lambda: "self._wandb_epoch += " in fastai_source("callback/wandb.py"),
     "_device": lambda: DataLoaders(DataLoader([]), device="cpu")._device == "cpu",
     "_no_split_modules": lambda: "GPT2Block" in tiny("gpt2")._no_split_modules,
     "_attn_implementation": lambda: tiny("gpt2").config._attn_implementation == "sdpa",

@@ -9,6 +9,7 @@ import math
 
 import torch
 from fastai.learner import Learner
+from torch import Tensor
 
 from ..engines.interface import Engine
 from ..errors import LossDiverged
@@ -38,11 +39,12 @@ class DivergenceWatch:
         self.learn, self.engine = learn, engine
         self.bad_batches = 0  # In a row, up to the latest
         self.first_bad_step = 0
-        self.last_good_loss: float | None = None
+        self.last_good_loss: Tensor | None = None
+        self._smooth_loss: Tensor | None = vars(learn).get("smooth_loss")  # The recorder's, when it was last looked at
 
-    def note_loss(self, loss: float, step: int) -> None:
+    def note_loss(self, loss: Tensor, step: int) -> None:
         """Take in the loss of a batch that belongs to the optimizer's `step`, counted from 1."""
-        if math.isfinite(loss):
+        if self._is_finite(loss):
             self.bad_batches, self.last_good_loss = 0, loss
             return
         self.bad_batches += 1
@@ -52,6 +54,13 @@ class DivergenceWatch:
             raise self._error(f"and has stayed so for {self.bad_batches} batches")
         if self.bad_batches >= _BEFORE_A_LOOK and not has_finite_weights(self.engine):
             raise self._error("and the weights are no longer finite either")
+
+    def _is_finite(self, loss: Tensor) -> bool:
+        """Reading `loss` would make the CPU wait for its GPU again. The recorder's average already holds it."""
+        earlier, self._smooth_loss = self._smooth_loss, vars(self.learn).get("smooth_loss")
+        if self._smooth_loss is not None and self._smooth_loss is not earlier and math.isfinite(self._smooth_loss):
+            return True
+        return bool(loss.isfinite().all())
 
     def check_weights(self, step: int) -> None:
         """Refuse to save weights that are not finite, after the optimizer's `step`."""
@@ -75,7 +84,8 @@ class DivergenceWatch:
         return is_in_doubt
 
     def _error(self, evidence: str) -> LossDiverged:
-        before = "" if self.last_good_loss is None else f" The last finite loss was {self.last_good_loss:.4g}."
+        last = self.last_good_loss
+        before = "" if last is None else f" The last finite loss was {float(last.mean()):.4g}."
         return LossDiverged(
             f"The loss became NaN or infinite at step {self.first_bad_step}, {evidence}, so training was stopped."
             f"{before} {self._likely_cause(self.first_bad_step)}"

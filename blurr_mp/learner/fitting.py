@@ -96,7 +96,7 @@ class Fitting:
         """Stop the fit if it has diverged. It follows the callbacks, of which one may end the fit in its own way."""
         if self.loss is not None and not self.is_finding_lr:
             step = self.steps.count if self.steps.in_this_batch else self.steps.count + 1
-            self.divergence.note_loss(float(self.loss.detach().sum()), step)
+            self.divergence.note_loss(self.loss.detach(), step)
         self.loss = None
 
     def before_save(self) -> None:

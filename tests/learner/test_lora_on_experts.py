@@ -26,5 +26,5 @@ def test_a_pipeline_trains_like_plain_peft(family, targets, changes, options):
         model, batches(model), loss=own_loss, device_map=use_devices(2), callback=callback, valid=[]
     )
     plan = learn.model_parallel.plan
-    assert plan.micro_batches == 3 and all(plan.device_map.values()) and " is off" not in str(plan)
+    assert plan.micro_batches == 3 and all(plan.device_map.values()) and " is off," not in str(plan)
     assert not any(map(parametrize.is_parametrized, model.modules()))

@@ -83,7 +83,7 @@ def other_model(path, **changes):
         (lambda path: path.write_bytes(b""), "cut short"),
         (lambda path: torch.save({"model": MakesFolder(), "opt": {}}, path), "more than tensors"),
         (lambda path: torch.save([1], path), "not a checkpoint"),
-        (lambda path: torch.save({"blurr_mp": 3}, path), "format 3"),
+        (lambda path: torch.save({"blurr_mp": 99}, path), "format 99"),
         (lambda path: torch.save({"blurr_mp": 1}, path), "not a checkpoint"),
         (partial(other_model, num_hidden_layers=3), "lacks transformer.h.3"),
         (partial(other_model, num_hidden_layers=5), "has no transformer.h.4"),

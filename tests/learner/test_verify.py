@@ -33,7 +33,7 @@ def learner(*args, callback=None, **kwargs):
 
 
 def turned_off(caught):
-    return [str(warning.message).partition(" is off")[0] for warning in caught if " is off" in str(warning.message)]
+    return [str(warning.message).partition(" is off")[0] for warning in caught if " is off," in str(warning.message)]
 
 
 def mends(model, data=None, policy=None, loss=plain_loss, **options):

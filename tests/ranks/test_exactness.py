@@ -137,7 +137,7 @@ def test_verify_turns_a_faulty_shortcut_off_on_all_ranks(layout):
     model = hooked(lambda output: output * output.shape[1] ** 0.5)
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert_trains_exactly(model, in_layout(layout | VERIFIED))
-    said = [str(warning.message) for warning in caught if " is off" in str(warning.message)]
+    said = [str(warning.message) for warning in caught if " is off," in str(warning.message)]
     assert [message.partition(" is off")[0] for message in said] == (
         ["Trimming padding"] if dist.get_rank() == 0 else []
     )

@@ -23,6 +23,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from .findings import REPORT_IT, Finding
 from ...engines.processes import Processes
+from ...errors import LossDiverged
 from ...learner.callback import ModelParallelCallback
 from ...learner.optimizer import FusedAdamW
 from ...model.accelerator import max_memory_allocated, memory_allocated, reset_peak_memory_stats
@@ -94,7 +95,10 @@ def compare_training(model: Any, rows: int, options: Mapping[str, Any], processe
     with_adam = options.get("offload_optimizer") is True
     batches, start = token_batches(model, count=3, rows=rows, length=16), copy.deepcopy(model)
     # With `verify`, a faulty shortcut would be turned off, and the trial would pass.
-    learn = _trained(model, batches, FusedAdamW if with_adam else SGD, {**options, "verify": False})
+    try:
+        learn = _trained(model, batches, FusedAdamW if with_adam else SGD, {**options, "verify": False})
+    except LossDiverged:  # Its advice on the learning rate and the data would mislead here.
+        return Finding.judged(False, "The weight updates differ from one device's: they are NaN.", REPORT_IT)
     checkpoint = io.BytesIO()
     learn.save(checkpoint, with_opt=False)
 
@@ -127,7 +131,7 @@ def measure_peaks(model: Any, rows: int, devices: Sequence[torch.device], option
         expected = planned[torch.distributed.get_rank() if plan.layout else str(device)]
         peaks.append((max_memory_allocated(device) - before[device], expected, device))
     found, expected, device = max(peaks, key=lambda peak: _miss(peak[0] / peak[1]))
-    text = f"The memory use of {device} peaked at {format_bytes(found)}, which is {found / expected:.0%} of its plan."
+    text = f"{device} peaked at {format_bytes(found)}, which is {found / expected:.0%} of the memory that was planned."
     if len(devices) > 1:
         text += " No other device was further off."
     return Finding.judged(_miss(found / expected) <= 1, text, REPORT_IT)
