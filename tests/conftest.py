@@ -1,7 +1,7 @@
 """Tests run on real GPUs where there are two, else on virtual ones. `BLURR_MP_TEST_DEVICES` overrides the choice.
 
-A test that is marked `thinned` runs only so many of its cases that each value of each parameter occurs. The others, and
-whatever is marked `sweep`, run with `BLURR_MP_TEST_SWEEPS=1`.
+A test that is marked `thinned` runs only so many of its cases that each value of each parameter occurs, and with
+`thinned(n)` only `n` of those. The others, and whatever is marked `sweep`, run with `BLURR_MP_TEST_SWEEPS=1`.
 """
 
 import gc
@@ -13,7 +13,7 @@ import pytest
 import torch
 from hardware import KIND, vgpu
 from hypothesis import settings
-from thinning import covering
+from thinning import covering, evenly_spaced
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -22,7 +22,7 @@ gc.set_threshold(50_000)  # Dry runs make and free many small objects, of which 
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "thinned: of its matrix, only cases that cover each value run by default")
+    config.addinivalue_line("markers", "thinned(most): only cases that cover each value of its matrix run by default")
     config.addinivalue_line("markers", "sweep: runs only with BLURR_MP_TEST_SWEEPS=1")
 
 
@@ -37,6 +37,8 @@ def mark_sweeps(items):
             matrices[item.function].append(item)
     for cases in matrices.values():
         kept = covering([case.callspec.params for case in cases])
+        if limit := cases[0].get_closest_marker("thinned").args:
+            kept = evenly_spaced(sorted(kept), *limit)
         for position, case in enumerate(cases):
             if position not in kept:
                 case.add_marker("sweep")

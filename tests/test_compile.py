@@ -55,6 +55,7 @@ def test_compiled_blocks_train_in_a_pipeline(graphs, family):
     assert graphs
 
 
+@pytest.mark.sweep
 def test_under_autocast_each_weight_is_cast_outside_the_graph(graphs):
     runs = []
     for compiles in (False, True):

@@ -33,6 +33,7 @@ def waits_in_a_step(model, lengths):
     return sum(run.host_syncs), learn.model_parallel.plan
 
 
+@pytest.mark.thinned(11)
 @pytest.mark.virtual
 @pytest.mark.parametrize("case", [pytest.param(case, marks=IMPROVED.get(case, ())) for case in BUDGETS])
 def test_each_family_keeps_to_its_budget_of_waits(case):

@@ -18,7 +18,7 @@ def short_legs(monkeypatch):
     monkeypatch.setattr(legs, "_MOST_LAUNCHES", 1)
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(10)
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_result_is_plain_pytorchs(short_legs, family, checkpointing):

@@ -178,6 +178,7 @@ def test_a_batch_keeps_its_groups_together_and_loses_only_padding(lengths, group
     assert torch.equal(join_rows(real), ids.sum(1))
 
 
+@pytest.mark.sweep
 @pytest.mark.virtual
 def test_memory_stays_flat_over_300_steps_of_changing_lengths():
     model, devices, marks = tiny("gpt2", num_hidden_layers=2), use_devices(2), []

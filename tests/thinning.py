@@ -17,3 +17,8 @@ def covering(cases):
         chosen.add(best)
         uses.update(values[best])
     return chosen
+
+
+def evenly_spaced(values, most):
+    """At most so many of `values`, starting with the first."""
+    return {values[index * len(values) // most] for index in range(most)}

@@ -224,10 +224,10 @@ class Driver(BatchDriver):
 
     def save(self, file: Any, with_opt: bool = True, *, with_base: bool | None = None, **_: Any) -> Any:
         with self.meter.paused(), self.processes.guarded():
-            if self.is_in_loop and self.latest_fit is not None:
-                self.latest_fit.before_save()
             self.place_for_saving()
             path = self._checkpoint_path(file)
+            if self.is_in_loop and self.latest_fit is not None:
+                self.latest_fit.before_save()
             save_checkpoint(self.learn, self.engine, path, with_opt=with_opt, with_base=with_base)
         return path
 

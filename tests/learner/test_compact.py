@@ -35,6 +35,7 @@ def changes(model, start):
     return {name: weight.float() - start[name].float() for name, weight in weights(model).items()}
 
 
+@pytest.mark.sweep
 def test_small_updates_are_not_lost():
     start = in_bf16(num_hidden_layers=2, initializer_range=0.05)
     data = [batch(start)] * 200

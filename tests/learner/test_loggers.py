@@ -36,6 +36,7 @@ def fitted(task, cbs):
     return learn
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("task", ["classification", "causal_lm", "chat", "seq2seq"])
 def test_both_work_with_their_defaults_and_change_nothing(task, tmp_path, capsys):
     plain = fitted(task, [])

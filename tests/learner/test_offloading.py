@@ -83,6 +83,7 @@ def test_a_loss_on_the_whole_batch_with_a_tied_head():
     assert_trains_like_plain(model, batches(model), device_map=device_map, callback=options, loss_func=loss_func)
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize(("count", "mib"), [(1, 6), (2, 3.6), (1, 1.9)])
 def test_a_model_too_large_for_its_devices_offloads_no_more_than_it_must(count, mib):
     model, devices = adapted(**WIDE), use_devices(count)

@@ -56,6 +56,7 @@ def assert_resumes_exactly(make, at, fit=two_cycles):
     return resumed, unbroken
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("at", [3, 5, 7, 11])
 def test_everything_goes_on_as_it_was(at):
     def make(folder):
@@ -122,6 +123,7 @@ def test_the_loss_scale_goes_on():
     assert len(set(unbroken.scales.values)) > 1
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize("opt_func", [Adam, ranger, CompactAdamW])
 def test_other_optimizers(opt_func):
     if opt_func is CompactAdamW:
@@ -180,6 +182,7 @@ class ThawLater(Callback):
             self.learn.unfreeze()
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize("at", [9, 15])
 def test_weights_that_a_callback_thawed_stay_so(at):
     def make(folder):
@@ -270,6 +273,7 @@ def test_loaders_without_a_seed_get_their_split_back():
     assert_resumes_exactly(make, at=9)
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize(("source", "at"), [("stream", 3), ("stream", 6), ("stream", 9), ("table", 9)])
 @pytest.mark.filterwarnings("ignore:This fit was not trained again")
 def test_streams_and_a_given_number_of_steps(source, at):

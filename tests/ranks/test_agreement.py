@@ -45,6 +45,7 @@ def test_two_passes_drop_out_alike(layout):
     assert_same(*results)
 
 
+@pytest.mark.thinned(2)
 @layouts({"dp": 3}, PP | {"pp": 3}, TP)
 def test_shuffled_rows_are_each_seen_once_and_predicted_in_order(layout):
     def note_lengths(cb):

@@ -57,7 +57,7 @@ def normalize_gradients(model):
         model.transformer.get_parameter(name).register_hook(lambda grad: grad.flip(0) / grad.norm())
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(3)
 @on_ranks
 @pytest.mark.virtual_too
 @layouts(*BASIC, SHARD | TP)
@@ -231,6 +231,7 @@ def test_a_kernel_from_the_hub_is_no_patch():
     assert not is_patched(module)
 
 
+@pytest.mark.thinned(4)
 @on_ranks
 @pytest.mark.parametrize("reentrant", [True, False], ids=["reentrant", "plain"])
 @layouts(TP, DP, SHARD, PP)

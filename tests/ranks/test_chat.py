@@ -26,6 +26,7 @@ def spread_learner(dls, model, layout):
     return quiet_learner(dls, model, cbs=cbs, opt_func=SGD, lr=0.1)
 
 
+@pytest.mark.thinned(2)
 @layouts(*BASIC)
 def test_packed_training_equals_plain_pytorch(layout):
     model, dls = chat_model(), chat_loaders(max_length=80, pack=True, bs=3)
@@ -49,7 +50,7 @@ def test_all_ranks_refuse_rows_that_see_each_other(layout):
         spread_learner(chat_loaders(max_length=80, pack=True), chat_model("bloom"), layout).fit(1)
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @layouts(*BASIC)
 @pytest.mark.parametrize("lora", [False, True])
 def test_preferences_equal_two_plain_models(lora, layout):

@@ -26,6 +26,7 @@ def distance(first, second):
     return torch.cat([(first[name].float() - second[name].float()).flatten() for name in first]).norm()
 
 
+@pytest.mark.thinned(2)
 @layouts(DP, SHARD, PP, TP)
 def test_a_run_resumes_to_the_bit_in_its_own_layout(layout):
     unbroken, resumed = compact(layout), compact(layout, seed=1)

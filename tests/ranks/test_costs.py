@@ -115,13 +115,14 @@ def assert_finds_batch_size(layout, fails_in, expected):
     assert_weights(learn, trained, atol=1e-5)
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @layouts(*BASIC)
 @pytest.mark.parametrize("fails_in", ["forward", "backward"])
 def test_bs_find(fails_in, layout):
     assert_finds_batch_size(layout, fails_in, 15 if "dp" in layout else 7)  # The first replica takes an odd row.
 
 
+@pytest.mark.sweep
 @layouts(DP | TP)
 def test_bs_find_when_the_first_replica_runs_out(layout):
     assert_finds_batch_size(layout, "backward", 14)

@@ -14,6 +14,7 @@ from blurr_mp.all import Bleu, ModelParallelCallback, Rouge
 pytestmark = pytest.mark.on_ranks
 
 
+@pytest.mark.thinned(3)
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [("masked_lm", DP), ("masked_lm", PP), ("pairs", PP), ("multi_label", TP), ("regression", SHARD)],

@@ -51,6 +51,7 @@ def with_options(**options):
     return lambda model, data, **kwargs: learner(model, data, callback={"timeout": 60} | VERIFIED | options, **kwargs)
 
 
+@pytest.mark.thinned(3)
 @layouts(DP, SHARD, PP, INTERLEAVED | {"checkpointing": True}, SHARD | PP)
 def test_the_routers_loss_is_the_whole_batchs(layout):
     assert_trains_exactly(with_router_loss(), in_layout(layout), loss=own_loss)

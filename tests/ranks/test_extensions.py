@@ -19,6 +19,7 @@ from blurr_mp.tasks.statistics import MeanStatistic
 pytestmark = pytest.mark.on_ranks
 
 
+@pytest.mark.thinned(3)
 @layouts(*BASIC, OVERLAP, INTERLEAVED)
 def test_an_objective_on_pairs(layout):
     model = tiny("gpt2")
@@ -31,6 +32,7 @@ def test_an_objective_on_pairs(layout):
     assert_same(learn.final_record[-1], plain_ordered_share(trained, data))
 
 
+@pytest.mark.thinned(2)
 @layouts(*BASIC)
 def test_a_block_transform(layout):
     model = tiny("gpt2")
@@ -42,7 +44,7 @@ def test_a_block_transform(layout):
     assert_weights(learn, trained)
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("readers", [{0, 1}, {0}, {1}], ids=str)
 @layouts(*BASIC)
 def test_an_unannounced_reader_on_some_ranks(layout, readers):

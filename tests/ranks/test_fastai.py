@@ -24,6 +24,7 @@ from blurr_mp.all import FusedAdamW, LMLoss
 pytestmark = pytest.mark.on_ranks
 
 
+@pytest.mark.thinned(3)
 @layouts(*BASIC, DP | PP)
 def test_freezing_then_unfreezing(layout):
     def script(learn):
@@ -36,7 +37,7 @@ def test_freezing_then_unfreezing(layout):
     assert_like_stock_fastai(layout, script=script)
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(3)
 @layouts(*BASIC, SHARD | TP, DP | PP)
 @pytest.mark.virtual_too
 def test_accumulating_and_clipping(layout):

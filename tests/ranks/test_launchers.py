@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pandas as pd
+import pytest
 import transformers as hf
 from folders import save_tiny
 from launch import HERE, environment, free_port, outputs, torchrun
@@ -33,6 +34,7 @@ def test_two_nodes_train_like_one_process(tmp_path):
     assert_same(*(weights(hf.AutoModelForCausalLM.from_pretrained(folder)) for folder in ("ranks", "alone")), atol=1e-4)
 
 
+@pytest.mark.sweep
 def test_notebook_launcher():
     command = [sys.executable, HERE / "notebook.py", str(free_port())]
     run = subprocess.run(command, env=environment(), timeout=240, **CAPTURED)

@@ -58,13 +58,14 @@ def test_one_axis(family, layout):
     assert_matches(tiny(family), layout)
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(4)
 @layouts(*TWO_AXES)
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_two_axes(family, layout):
     assert_matches(tiny(family), layout)
 
 
+@pytest.mark.thinned(7)
 @pytest.mark.virtual
 @layouts(*BASIC, OVERLAP, INTERLEAVED, *TWO_AXES)
 def test_every_layout_under_nccls_rules(layout):
@@ -78,6 +79,7 @@ def test_a_long_axis(family, layout):
     assert_matches(tiny(family), layout)
 
 
+@pytest.mark.thinned(9)
 @layouts(PP)
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - set(MAIN)))
 def test_other_families_in_a_pipeline(family, layout):

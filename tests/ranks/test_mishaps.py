@@ -9,6 +9,7 @@ from oracle import learner
 from zoo import batches, tiny
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize(
     ("mishap", "ranks", "layout", "message"),
     [
@@ -36,6 +37,7 @@ def test_the_others_give_up_on_a_stopped_first_rank(tmp_path, mishap):
     assert all(message in text for text in others), others
 
 
+@pytest.mark.sweep
 def test_a_killed_rank_is_named_under_torchrun(tmp_path):
     command = torchrun(2, HERE / "mishap.py", "kill", json.dumps({"dp": 2, "shard": True}))
     run = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=240)

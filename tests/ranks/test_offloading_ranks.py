@@ -45,6 +45,7 @@ def fit_within(mib, model, data, layout):
     return plan
 
 
+@pytest.mark.thinned(2)
 @layouts(DP, PP | {"checkpointing": True}, PP | {"interleave": 2})
 def test_the_result_is_plain_pefts_and_all_of_it_is_saved(layout):
     model = with_lora(tiny("llama"))

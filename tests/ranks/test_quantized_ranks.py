@@ -10,6 +10,7 @@ from zoo import batches
 pytestmark = pytest.mark.virtual  # On the CPU an int8 layer trains without rounding its inputs.
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.on_ranks
 @pytest.mark.parametrize(
     ("kind", "layout"),

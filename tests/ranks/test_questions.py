@@ -15,6 +15,7 @@ from blurr_mp.tasks.answer_metrics import answer_f1
 pytestmark = pytest.mark.on_ranks
 
 
+@pytest.mark.thinned(2)
 @layouts(*BASIC)
 def test_training_and_answers_equal_plain_pytorch(layout):
     lora = layout.get("shard", False)

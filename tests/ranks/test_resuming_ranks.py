@@ -28,7 +28,7 @@ def two_cycles(learn):
 
 @pytest.mark.on_ranks
 @pytest.mark.virtual_too
-@pytest.mark.thinned
+@pytest.mark.thinned(3)
 @layouts(*BASIC, SHARD | TP)
 def test_the_same_layout_goes_on_exactly(layout):
     def make(folder):

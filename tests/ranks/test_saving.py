@@ -29,6 +29,7 @@ def resume_in_turn(family, turns, options):
     assert_weights(learn, loaded, rtol=0, atol=0)
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize(
     ("family", "turns", "opt_func"),
     [

@@ -26,7 +26,7 @@ def fitted(task, layout, cbs):
     return learn
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @layouts(PP, SHARD, TP)
 @pytest.mark.parametrize("task", ["classification", "chat", "seq2seq"])
 def test_the_first_rank_logs(task, layout):
