@@ -272,9 +272,9 @@ class Resumer:
         loaders = _savers(self.learn, at_end=False)
         others = [cb for cb in self.learn.cbs if cb not in loaders]
         fire(self.learn, "after_fit", is_main=self.processes.is_main, but_for=others)
-        _keep_from_after_fit(loaders)
         self._save(is_finished=True)
         self.files.confirm()
+        _keep_from_after_fit(loaders)
         self.fits.end(self.run_id)
         if self.processes.any(self.sigterm.is_set()):
             report("Got SIGTERM, and saved the finished fit. Run the script again to go on from there.")
