@@ -35,7 +35,7 @@ def changing_lengths(model):
     return [batch(model, rows, seed) for seed, rows in enumerate(lengths)]
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_all_blocks_and_lengths_share_one_graph(graphs, family, checkpointing):

@@ -70,6 +70,7 @@ def test_an_epoch_has_few_attention_shapes():
     assert computed <= 1.12 * sum(map(sum, epoch))
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("family", ["gpt2", "roberta", "t5", "bart"])
 def test_a_batch_that_is_padded_to_a_common_length_gives_the_same_result(family):
     model, widths = tiny(family), []

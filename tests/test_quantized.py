@@ -104,6 +104,7 @@ def test_a_pending_weight_is_quantized_when_it_is_needed(kind):
 # Training
 
 
+@pytest.mark.thinned(3)
 @pytest.mark.parametrize(
     ("family", "labels", "kind", "options"),
     [

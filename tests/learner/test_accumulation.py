@@ -22,6 +22,7 @@ def gradients_of(steps):
     return [gradients for _, gradients in steps]
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("steps_in", [False, True])
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_batches_count_by_their_targets(family, steps_in):

@@ -17,7 +17,7 @@ from zoo import batch, batches, tiny
 from blurr_mp.all import FusedAdamW
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize("where", ["forward", "backward", "after_pred", "before_step"])
 def test_the_next_fit_is_as_if_the_step_had_not_begun(where, error):

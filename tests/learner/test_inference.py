@@ -74,6 +74,7 @@ def test_predict_on_a_causal_model_gives_each_next_token():
     assert text_learner("causal_lm").predict(TEXTS[1])[1][: len(expected)].tolist() == expected.tolist()
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("task", TASKS)
 def test_lr_find_between_fits_leaves_no_trace(task):
     def run(searches):

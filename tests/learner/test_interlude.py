@@ -20,7 +20,7 @@ def calling(method, event, found):
     return Callback(**{event: handler})
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("event", ["before_batch", "after_loss", "after_batch"])
 @pytest.mark.parametrize("method", ["validate", "get_preds"])
 def test_the_fit_goes_on_as_if_nothing_had_happened(method, event):

@@ -28,7 +28,7 @@ def trainable(model):
     return {name for name, param in model.named_parameters() if param.requires_grad}
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_gradients_also_under_transformers_checkpointing(family, reentrant):

@@ -46,7 +46,7 @@ def assert_within_plan(learn, before):
     assert learn.model_parallel.plan.peak_bytes == pytest.approx(peaks, rel=0.05)
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "bert"])
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -54,6 +54,7 @@ def test_each_weight_is_cast_once_a_step(checkpointing):
     assert sorted(cast) == sorted(2 * [*watched])
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize(("family", "precision"), [("gpt2", "bf16"), ("llama", "fp32"), ("t5", "bf16")])
 def test_the_math_kernel_is_counted_where_a_device_takes_it(family, precision):
     job = SmallJob(family, rows=4, length=256, precision=precision, options=HOLLOW)

@@ -32,6 +32,7 @@ def test_dropout_keeps_copies_equal(layout):
     assert torch.equal(first, second)
 
 
+@pytest.mark.thinned(1)
 @layouts(DP, PP)
 def test_two_passes_drop_out_alike(layout):
     """A loss that the library does not know needs the whole batch's logits, and so a second forward pass."""

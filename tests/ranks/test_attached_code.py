@@ -71,6 +71,7 @@ def test_a_gradient_hook_on_one_rank_counts_for_all(layout):
     assert_exact(normalize_gradients, layout, ranks=[0])
 
 
+@pytest.mark.thinned(1)
 @on_ranks
 @layouts(DP, SHARD)
 def test_gradient_hooks_see_each_accumulated_batch_and_come_and_go(layout):
@@ -126,6 +127,7 @@ def hook_whole_tensors(model):
         module.register_forward_hook(lambda _, __, output: output - output.mean(-1, keepdim=True).square())
 
 
+@pytest.mark.thinned(2)
 @on_ranks
 @layouts(TP)
 @pytest.mark.parametrize("attach", [hook_the_head, subclass, hook_whole_tensors])

@@ -58,6 +58,7 @@ def test_a_run_resumes_in_any_other_layout():
     assert error(with_opt=True) < 0.05 < error(with_opt=False) / 2
 
 
+@pytest.mark.thinned(2)
 @layouts(DP, PP, SHARD)
 def test_the_sum_of_many_micro_batches_is_accurate(layout):
     model = tiny("llama", num_hidden_layers=2).bfloat16()

@@ -128,7 +128,7 @@ def skipping(model, skips):
     return model
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("skipped", [0, 2, 3])
 @layouts(SHARD, PP)
 def test_a_block_that_one_rank_skips_is_named(layout, skipped):

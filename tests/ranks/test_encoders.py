@@ -32,6 +32,7 @@ def test_training_equals_plain_pytorch(kind, layout):
     assert_same(learn.predict(item)[2].as_subclass(torch.Tensor), answer, atol=1e-5)
 
 
+@pytest.mark.thinned(2)
 @layouts(SHARD, TP, PP)
 def test_rouge_and_bleu(layout):
     model = writer("llama" if "tp" in layout else "t5")

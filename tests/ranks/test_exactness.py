@@ -87,6 +87,7 @@ def test_the_routers_loss_with_a_callback_between_the_passes(layout):
     assert_weights(learn, trained, atol=1e-5)
 
 
+@pytest.mark.thinned(2)
 @layouts(*BASIC)
 def test_accumulated_batches_count_by_their_targets(layout):
     model = tiny("gpt2")
@@ -131,7 +132,7 @@ def hooked(hook):
     return model
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(1)
 @pytest.mark.virtual_too
 @layouts(SHARD, OVERLAP)
 def test_verify_turns_a_faulty_shortcut_off_on_all_ranks(layout):
@@ -214,6 +215,7 @@ def test_validating_from_a_callback(layout):
     assert_trains_exactly(tiny("gpt2"), in_layout(layout), cbs=[validate])
 
 
+@pytest.mark.thinned(1)
 @layouts(PP, SHARD | PP)
 def test_a_trial_in_the_middle_of_an_accumulation_keeps_its_gradients(layout):
     model = tiny("gpt2")

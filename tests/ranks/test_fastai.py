@@ -62,7 +62,7 @@ def test_a_step_that_is_put_off(layout):
     assert_like_stock_fastai(layout, cbs=[SkipFirstStep])
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @layouts(*BASIC)
 @pytest.mark.virtual_too
 def test_a_loss_and_a_callback_that_couple_rows(layout):
@@ -86,7 +86,7 @@ def test_class_weights(layout):
     assert_like_stock_fastai(layout, labels=3, loss_func=CrossEntropyLossFlat(weight=torch.tensor([1.0, 5, 2])))
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @layouts(SHARD, TP)
 @pytest.mark.parametrize(
     "opt_func", [Adam, Lamb, partial(OptimWrapper, opt=torch.optim.AdamW, eps=1e-5)], ids=["adam", "lamb", "torch"]
@@ -108,6 +108,7 @@ def test_an_offloaded_optimizer(layout):
     assert_like_stock_fastai(layout, family="llama", opt_func=FusedAdamW, atol=2e-4)
 
 
+@pytest.mark.thinned(1)
 @layouts(SHARD, PP)
 def test_one_log_and_one_decision(layout):
     model = tiny("gpt2")

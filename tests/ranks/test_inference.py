@@ -19,7 +19,7 @@ from blurr_mp.all import Bleu, ModelParallelCallback, Rouge
 pytestmark = pytest.mark.on_ranks
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @layouts(DP, SHARD, TP, PP)
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_generate(family, layout):
@@ -56,7 +56,7 @@ def assert_generates_alike(learn, plain, ways):
 WAYS = [{"use_cache": False}, {"num_beams": 3}, {}]
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @layouts(PP, INTERLEAVED, PP | SHARD, PP | TP)
 @pytest.mark.parametrize("family", ["gpt2", "t5", "gemma2"])
 @pytest.mark.virtual_too
@@ -70,7 +70,7 @@ def test_a_pipeline_generates_with_only_its_own_weights_and_cache(family, layout
     assert any(param.numel() == 0 for param in model.parameters())
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(1)
 @layouts(PP | {"pp": 4}, INTERLEAVED)
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_a_deep_pipeline_generates_with_adapters(family, layout):
@@ -156,7 +156,7 @@ def test_a_pipeline_answers_conversations(layout):
     assert learn.generate([says("the cat"), says("no dog sat on a mat")], max_new_tokens=3)[0] == expected
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @layouts(SHARD, PP, TP)
 @pytest.mark.virtual_too
 def test_the_spread_model_is_used_again(layout):

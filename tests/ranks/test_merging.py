@@ -17,6 +17,7 @@ from blurr_mp.cli.main import main
 peft = pytest.importorskip("peft")
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.on_ranks
 @layouts(DP, SHARD, PP, TP)
 def test_the_merged_model_has_the_logits_of_plain_training(layout):

@@ -27,7 +27,8 @@ def test_the_others_end_while_the_culprit_lives(tmp_path, mishap, ranks, layout,
     learner(tiny("gpt2"), batches(tiny("gpt2")), path=tmp_path).load("last")
 
 
-@pytest.mark.parametrize("mishap", [pytest.param("stop", marks=pytest.mark.sweep), "stop_in_save"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("mishap", ["stop", "stop_in_save"])
 def test_the_others_give_up_on_a_stopped_first_rank(tmp_path, mishap):
     """Without a launcher the store lives in that rank, and stops with it."""
     layout = {"dp": 3, "shard": False, "timeout": 10}

@@ -62,6 +62,7 @@ def test_the_result_is_plain_pefts_and_all_of_it_is_saved(layout):
     assert_own_steps(resumed, plain_run(trained, data)[0])
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize(("layout", "mib"), [(DP, 6), (PP, 3.6)], ids=["dp", "pp"])
 def test_a_model_too_large_for_its_ranks_offloads_some_blocks(layout, mib):
     model = with_lora(tiny("llama", hidden_size=128, intermediate_size=512, num_hidden_layers=8), r=2, lora_alpha=0.5)
@@ -69,6 +70,7 @@ def test_a_model_too_large_for_its_ranks_offloads_some_blocks(layout, mib):
     assert 0 < len(plan.offloaded_blocks) <= 8 and plan.host_bytes
 
 
+@pytest.mark.sweep
 @layouts({"dp": 2, "shard": False})
 def test_a_row_that_is_too_long_for_a_rank(layout):
     model = tiny("llama", num_hidden_layers=8, hidden_size=64, intermediate_size=256, max_position_embeddings=1024)

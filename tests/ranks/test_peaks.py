@@ -40,6 +40,7 @@ def planned_and_measured(layout, length=128, **options):
     return learn.model_parallel.plan.peak_bytes[dist.get_rank()], torch.accelerator.max_memory_allocated() - held
 
 
+@pytest.mark.thinned(4)
 @layouts(DP, SHARD, PP, TP)
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_peak_is_predicted(layout, checkpointing):

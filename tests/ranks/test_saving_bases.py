@@ -35,6 +35,7 @@ def test_a_checkpoint_without_its_base_goes_from_layout_to_layout(pool):
     assert_same(logits(learn.load("small", with_opt=False).model, data), logits(trained, data), atol=2e-5)
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.on_ranks
 @pytest.mark.parametrize(
     ("layout", "kind"),

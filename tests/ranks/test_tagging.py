@@ -20,7 +20,7 @@ def spread_tagger(model, layout, **kwargs):
     return tagging_learner(model, cbs=cbs, opt_func=SGD, lr=0.1, **kwargs)
 
 
-@pytest.mark.thinned
+@pytest.mark.thinned(2)
 @layouts(*BASIC)
 @pytest.mark.parametrize("lora", [False, True])
 def test_training_equals_plain_pytorch(lora, layout):

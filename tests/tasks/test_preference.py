@@ -112,6 +112,7 @@ class StepsIn(Callback):
         """Any callback with this event puts the step on the whole batch's logits."""
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize(
     ("family", "lora", "cbs", "options"),
     [

@@ -40,6 +40,7 @@ ON_THE_HOST = {"device_map": ["cpu"], "verify": False}
 # Training
 
 
+@pytest.mark.thinned(4)
 @pytest.mark.parametrize(
     ("family", "lora"),
     [*((family, False) for family in ("bert", "distilbert", "gpt2", "t5", "bart")), ("roberta", True), ("llama", True)],

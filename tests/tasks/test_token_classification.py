@@ -180,7 +180,7 @@ def test_a_table_with_a_word_in_each_row_is_reported(capsys):
 
 
 # The gradients of a tiny T5's adapters are too large for these tolerances in fp32.
-@pytest.mark.thinned
+@pytest.mark.thinned(3)
 @pytest.mark.parametrize(
     ("family", "lora"), [*product(["bert", "roberta", "gpt2", "llama"], [False, True]), ("t5", False)]
 )
